@@ -1,0 +1,60 @@
+"""Writing a plan as a config."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+from nfopt.hypers import is_number
+from nfopt.plan import DEFAULT, Group, Plan
+from nfopt.registry import RULES
+from nfopt.rules.base import Rule
+from nfopt.schedules import SCHEDULES
+from nfopt.selectors import exact_glob
+
+
+def write_config(plan: Plan) -> dict[str, Any]:
+    config = {"opt": _rule(plan.rule), **_data(plan.top)}
+    groups: list[dict[str, Any]] = []
+    for group in plan.groups:
+        is_rest = group.name == DEFAULT and group.inherits and not (group.selector or group.own)
+        if group.paths and not is_rest:
+            named = {} if group.name == f"group_{len(groups)}" else {"name": group.name}
+            groups.append({**named, **_selector(group), **_treatment(group)})
+    if groups:
+        config["groups"] = groups
+    if plan.lr_scales:
+        config["lr_scales"] = _data(plan.lr_scales)
+    return config
+
+
+def _selector(group: Group) -> dict[str, Any]:
+    is_text = not any(isinstance(x, re.Pattern) for x in jax.tree.leaves(dict(group.selector)))
+    if is_text and not group.selector.keys() & {"params", "where"}:
+        return _data(group.selector)
+    return {"match": [exact_glob(path) for path in group.paths]}
+
+
+def _treatment(group: Group) -> dict[str, Any]:
+    if group.rule is None:
+        return {"frozen": True}
+    return _data(group.own) if group.inherits else {"opt": _rule(group.rule), **_data(group.own)}
+
+
+def _rule(rule: type[Rule] | None) -> Any:
+    if rule is None:
+        return "Hybrid"
+    return rule.__name__ if RULES.get(rule.__name__) is rule else rule
+
+
+def _data(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _data(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_data(item) for item in value]
+    if type(value) in SCHEDULES.values():
+        return {"schedule": type(value).__name__, **_data(vars(value))}
+    if hasattr(value, "item") and not isinstance(value, jax.core.Tracer):
+        return value.item() if is_number(value) or value.dtype == bool else value
+    return value

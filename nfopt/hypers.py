@@ -1,0 +1,215 @@
+"""Declaring, checking and evaluating hyperparameters."""
+
+import dataclasses
+import functools
+import math
+import re
+import typing
+from collections.abc import Collection, Mapping
+from dataclasses import MISSING, dataclass
+from numbers import Real
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from nfopt.errors import NfoptError, suggest
+from nfopt.schedules import BuiltinSchedule
+
+# A hyperparameter as a rule sees it: a Python number, or a scalar in the dtype of the maths.
+Scalar = Any
+Hypers = Mapping[str, Any]
+
+# number: may be scheduled, traced and overridden.   flag: on or off, by truth.
+# whole: a fixed integer.   static: any fixed value.   free: a number or static, by its value.
+Kind = Literal["number", "flag", "whole", "static", "free"]
+
+
+@dataclass(frozen=True)
+class Hyper:
+    """The declaration of one hyperparameter."""
+
+    default: Any = dataclasses.field(default_factory=lambda: MISSING)
+    within: str = "(-inf, inf)"
+    optional: bool = False
+    kind: Kind = "number"
+    choices: tuple[Any, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"[\[(] *(-inf|[-+.\de]+) *, *(inf|[-+.\de]+) *[\])]", self.within):
+            raise NfoptError(f"within={self.within!r} is not an interval. Write it like '[0, 1)'.")
+
+    @property
+    def low(self) -> float:
+        return float(self.within[1:-1].split(",")[0])
+
+    @property
+    def high(self) -> float:
+        return float(self.within[1:-1].split(",")[1])
+
+    def varies(self, value: Any) -> bool:
+        """Whether `value` is a number or schedule, which a traced number can replace."""
+        if self.kind == "free":
+            return is_number(value) or is_schedule(value)
+        return self.kind == "number" and value is not None
+
+    def check(self, name: str, value: Any) -> None:
+        """Raises unless `value` fits the declaration."""
+        if value is None and (self.optional or self.kind == "flag"):
+            return
+        if self.kind == "flag":
+            if not isinstance(value, bool | int | np.bool_ | np.integer):
+                raise NfoptError(f"{name} is a flag: give true or false, not {value!r}.")
+        elif self.kind == "static":
+            if self.choices and value not in self.choices:
+                raise NfoptError(f"{name} cannot be {value!r}. {suggest(value, self.choices)}")
+        elif self.kind == "whole":
+            if not (is_number(value) and isinstance(value, Real) and value % 1 == 0):
+                raise NfoptError(f"{name} must be a whole number in {self.within}, got {value!r}.")
+            self.check_number(name, value)
+        elif is_schedule(value):
+            self._check_schedule(name, value)
+        elif self.kind == "number" or is_number(value):
+            self.check_number(name, value)
+
+    def check_number(self, name: str, value: Any, read: bool = True) -> None:
+        """Raises unless `value` is one number, and in range if it can and may be `read`."""
+        if not is_number(value):
+            raise NfoptError(f"{name} must be one number in {self.within}, got {value!r}.")
+        if not read or isinstance(value, jax.core.Tracer):
+            return
+        x = float(value)
+        above = x >= self.low if self.within[0] == "[" else x > self.low
+        below = x <= self.high if self.within[-1] == "]" else x < self.high
+        if not (math.isfinite(x) and above and below):
+            raise NfoptError(f"{name} must be a finite number in {self.within}, got {value}.")
+
+    def _check_schedule(self, name: str, schedule: Any) -> None:
+        if isinstance(schedule, BuiltinSchedule):
+            for level, value in schedule.levels().items():
+                self.check_number(f"the {level} of {name}", value)
+            return
+        try:
+            result = jax.eval_shape(lambda itr: schedule(itr), jax.ShapeDtypeStruct((), jnp.int32))
+        except TypeError as error:
+            raise NfoptError(
+                f"{name} is {schedule!r}, which JAX cannot trace as a function of itr. Use "
+                f"jax.numpy, and jnp.where in place of `if`. ({str(error).splitlines()[0]})"
+            ) from error
+        if self.kind == "number" and getattr(result, "shape", None) != ():
+            raise NfoptError(f"The schedule for {name} must return one number, got {result}.")
+
+
+def hyper(
+    default: Any = MISSING,
+    within: str = "(-inf, inf)",
+    *,
+    static: bool = False,
+) -> Any:
+    """Declares a field of a `Rule`, with its range.
+
+    A field needs this only for a range. Its type says the rest: `bool` is a flag, `int` a fixed
+    whole number, `str` or `Literal` a fixed choice, and anything else a number, which users may
+    schedule, trace and override. A type that includes `None` lets users switch it off.
+
+    Args:
+        default: Left out, the hyperparameter is required.
+        within: An interval, such as `"[0, 1)"` or `"(0, inf)"`.
+        static: The rule needs the Python value, so it cannot be scheduled or overridden.
+    """
+    Hyper(within=within)
+    options = {"within": within, "static": static}
+    return dataclasses.field(default=default, metadata={"nfopt": options})
+
+
+@functools.cache
+def declared(cls: Any) -> dict[str, Hyper]:
+    """The hyperparameters of a rule or wrapper class, in positional order."""
+    if hasattr(cls, "_declared"):
+        return cls._declared
+    return {field.name: _declaration(cls, field) for field in dataclasses.fields(cls)}
+
+
+def _declaration(cls: type, field: dataclasses.Field) -> Hyper:
+    # A subclass that only changes a default keeps its parent's range.
+    versions = (vars(base).get("__dataclass_fields__", {}).get(field.name) for base in cls.__mro__)
+    options: Mapping[str, Any] = next(
+        (f.metadata["nfopt"] for f in versions if f and "nfopt" in f.metadata), {}
+    )
+    choices = typing.get_args(field.type) if typing.get_origin(field.type) is Literal else ()
+    # Annotations may be text, so they are read as text: "int | None" and Optional[int] alike.
+    text = field.type.__name__ if isinstance(field.type, type) else str(field.type)
+    words = set(re.findall(r"\w+", text.replace("Optional", "None"))) - {"typing"}
+    kind: Kind = "number"
+    if words - {"None"} == {"bool"} or isinstance(field.default, bool):
+        kind = "flag"
+    elif words - {"None"} == {"int"}:
+        kind = "whole"
+    elif options.get("static") or words & {"str", "Literal", "tuple"}:
+        kind = "static"
+    optional = field.default is None or "None" in words
+    return Hyper(field.default, options.get("within", Hyper.within), optional, kind, choices)
+
+
+def is_number(value: Any) -> bool:
+    """Whether `value` is one real number, plain or traced. Booleans are not."""
+    if isinstance(value, jax.Array | np.ndarray | np.generic):
+        return value.shape == () and jnp.isdtype(value.dtype, ("integral", "real floating"))
+    return isinstance(value, Real) and not isinstance(value, bool)
+
+
+def is_schedule(value: Any) -> bool:
+    return callable(value) and not isinstance(value, type)
+
+
+def split_betas(given: Hypers, known: Collection[str]) -> dict[str, Any]:
+    """Rewrites `betas=(b1, b2)` as `beta1` and `beta2`, where those are the known names."""
+    given = dict(given)
+    if "betas" in given and "betas" not in known and "beta1" in known and "beta2" in known:
+        betas = given.pop("betas")
+        if "beta1" in given or "beta2" in given:
+            raise NfoptError("Give either betas, or beta1 and beta2; not both.")
+        if isinstance(betas, str | Mapping) or not hasattr(betas, "__len__") or len(betas) != 2:
+            raise NfoptError(f"betas must be a pair such as (0.9, 0.999), got {betas!r}.")
+        given["beta1"], given["beta2"] = betas
+    return given
+
+
+def check_all(cls: type, given: Hypers, other_keys: Collection[str] = ()) -> dict[str, Any]:
+    """`given`, checked against the declarations of `cls`, with `betas` split."""
+    known = declared(cls)
+    given = split_betas(given, known)
+    for name, value in given.items():
+        if name not in known:
+            hint = suggest(name, [*known, *other_keys])
+            raise NfoptError(f"Unknown key {name!r} (set to {value!r}) for {cls.__name__}. {hint}")
+        known[name].check(name, value)
+    return given
+
+
+def with_defaults(cls: type, given: Hypers) -> dict[str, Any]:
+    """Every hyperparameter of `cls`: as given, or else its default."""
+    values = {name: given.get(name, hyper.default) for name, hyper in declared(cls).items()}
+    for name, value in values.items():
+        if value is MISSING:
+            raise NfoptError(f"{cls.__name__} needs a value for {name}, which has no default.")
+    return values
+
+
+def evaluate(cls: type, given: Hypers, itr: Any) -> dict[str, Any]:
+    """The hyperparameters at step `itr`."""
+    values = dict(given)
+    for name, hyper in declared(cls).items():
+        value = values[name]
+        if hyper.kind == "whole" and value is not None:
+            values[name] = int(value)
+        elif hyper.varies(value) and is_schedule(value):
+            values[name] = value(itr)
+    return values
+
+
+def cast(value: Any, dtype: Any) -> Any:
+    """An array-valued number in the dtype of the maths. Python values stay exact."""
+    is_array_number = is_number(value) and hasattr(value, "dtype")
+    return jnp.asarray(value, dtype) if is_array_number else value

@@ -1,0 +1,143 @@
+"""The states: their nesting, shapes and placement."""
+
+import functools
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
+
+from nfopt import devices, engine
+from nfopt.engine import Entry
+from nfopt.errors import NfoptError, some
+from nfopt.params import RESERVED, shape_message
+from nfopt.plan import Plan
+from nfopt.trees import Flat, PyTree, lookup, nest
+
+States = dict[str, Any]
+
+logger = logging.getLogger("nfopt")
+
+
+class Layout:
+    """What the states of one plan look like, worked out from shapes alone."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.entries: dict[str, Entry] = {}
+        seen: dict[Any, Entry] = {}
+        for path, shape in plan.trained.items():
+            group = plan.group_of[path]
+            key = path if group.rule and group.rule._reads_path else (group, shape)
+            if key not in seen:
+                seen[key] = jax.eval_shape(functools.partial(self._fresh_entry, path), shape)
+            self.entries[path] = seen[key]
+        self.shared = jax.eval_shape(self._fresh_shared)
+        self.tree = self.join(self.entries, self.shared)
+        self._treedef: Any = jax.tree.structure(self.tree)
+        self._shapes = [leaf.shape for leaf in jax.tree.leaves(self.tree)]
+
+    def join(self, entries: Mapping[str, Entry], shared: Entry) -> States:
+        keys = self.plan.model.keys
+        return nest([*((keys[path], entries[path]) for path in entries), ((RESERVED,), shared)])
+
+    def split(self, states: States) -> tuple[dict[str, Entry], Entry]:
+        entries = {path: self._entry_in(states, path) for path in self.entries}
+        return entries, dict(states[RESERVED])
+
+    def _entry_in(self, states: Any, path: str) -> Entry:
+        entry = lookup(states, self.plan.model.keys[path])
+        if not isinstance(entry, Mapping):
+            return {}
+        return {name: value for name, value in entry.items() if name != RESERVED}
+
+    def check(self, states: Any, lead: tuple[int, ...] = ()) -> None:
+        """Raises unless `states` have this layout, under the leading axes `lead`."""
+        leaves, treedef = jax.tree.flatten(states)
+        shapes = [lead + shape for shape in self._shapes] if lead else self._shapes
+        if self._treedef == treedef and [getattr(x, "shape", ()) for x in leaves] == shapes:
+            return
+        if not isinstance(states, Mapping):
+            raise NfoptError(
+                f"The states must be the dict from opt.states(), got a {type(states).__name__}."
+            )
+        got, expected = Flat.of(states).leaves, Flat.of(self.tree).leaves
+        fix = "If the states come from another optimizer or model, convert them with adopt."
+        if missing := [path for path in expected if got.get(path) is None and expected[path]]:
+            raise NfoptError(f"The state at {some(missing)} is missing. {fix}")
+        if extra := [path for path in got if path not in expected]:
+            raise NfoptError(f"Extra state at {some(extra)}. {fix}")
+        for path, leaf in got.items():
+            if leaf is not None and jnp.shape(leaf) != (shape := lead + expected[path].shape):
+                raise NfoptError(shape_message(f"state at {path!r}", jnp.shape(leaf), shape))
+
+    def fresh(self, params: Mapping[str, Any] | None = None) -> States:
+        """New states, laid out like `params`, or else like the params that the plan has seen."""
+        entries = {}
+        shardings = self.plan.model.shardings if params is None else _placements(params)
+        for path, shape in self.plan.trained.items():
+            sharding = shardings.get(path)
+            param = jnp.zeros_like(shape, device=sharding) if params is None else params[path]
+            entries[path] = _settle(self._fresh_entry(path, param), sharding, shape.shape)
+        return self.join(entries, _settle(self._fresh_shared(), _common(shardings)))
+
+    def _fresh_entry(self, path: str, param: jax.Array) -> Entry:
+        return engine.init_entry(self.plan.group_of[path], path, param)
+
+    def _fresh_shared(self) -> Entry:
+        return {"count": jnp.zeros((), jnp.int32)}
+
+    def adopt(self, params: Mapping[str, Any], old: Mapping[str, Any]) -> States:
+        """States of this layout, with all of `old` that still fits."""
+        shardings = _placements(params)
+        entries, kept, made = {}, [], []
+        for path, shapes in self.entries.items():
+            entry = self._entry_in(old, path)
+            if _fits(entry, shapes):
+                kept.append(path)
+            else:
+                entry = self._fresh_entry(path, params[path])
+                made.append(path)
+            entries[path] = _settle(entry, shardings.get(path), params[path].shape)
+        old_shared = old.get(RESERVED, {})
+        shared = {name: old_shared.get(name, x) for name, x in self._fresh_shared().items()}
+        states = self.join(entries, _settle(shared, _common(shardings)))
+
+        carried = Flat.of(self.join({path: entries[path] for path in kept}, shared)).leaves
+        dropped = [path for path in Flat.of(old).leaves if path not in carried]
+        for verb, paths in (("kept", kept), ("made", made), ("dropped", dropped)):
+            logger.info("adopt %s %d: %s", verb, len(paths), some(paths, most=20))
+        return states
+
+
+def device_axis(states: Any) -> tuple[int, ...]:
+    """The leading device axis that `states` carry, as a shape: `(n,)` or `()`."""
+    return getattr(lookup(states, (RESERVED, "count")), "shape", ())[:1]
+
+
+def _fits(entry: PyTree, shapes: PyTree) -> bool:
+    return jax.tree.map(jnp.shape, entry) == jax.tree.map(jnp.shape, shapes)
+
+
+def _placements(params: Mapping[str, Any]) -> dict[str, Sharding]:
+    return {path: sharding for path in params if (sharding := devices.placement(params[path]))}
+
+
+def _common(shardings: Mapping[str, Sharding]) -> Sharding | None:
+    """A sharding on the devices that the parameters share."""
+    return max(shardings.values(), key=lambda sharding: sharding.num_devices, default=None)
+
+
+def _settle(entry: Entry, sharding: Sharding | None, shape: Any = None) -> Entry:
+    """Copies of the arrays: sharded like their parameter if of its `shape`, else replicated."""
+
+    def settle(array: Any) -> jax.Array:
+        if sharding is None or isinstance(array, jax.core.Tracer):
+            return jnp.array(array)
+        if isinstance(sharding, NamedSharding) and jnp.shape(array) != shape:
+            return jax.device_put(array, sharding.update(spec=PartitionSpec()), may_alias=False)
+        return jax.device_put(array, sharding, may_alias=False)
+
+    return jax.tree.map(settle, entry)

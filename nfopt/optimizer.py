@@ -1,0 +1,303 @@
+"""The optimizer that users hold: a thin shell around a plan."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import MISSING
+from types import MappingProxyType
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from nfopt import devices as device_axis
+from nfopt import engine, layout, nfnets
+from nfopt import overrides as overriding
+from nfopt.config.write import write_config
+from nfopt.describe import describe
+from nfopt.errors import NfoptError, located, suggest
+from nfopt.hypers import declared
+from nfopt.layout import States
+from nfopt.params import RESERVED, read_params, select
+from nfopt.plan import Plan, build_plan
+from nfopt.rules.base import Rule
+from nfopt.stepper import Stepper
+from nfopt.trees import Flat, PyTree
+
+
+class Optimizer:
+    """The base of every optimizer.
+
+    Args:
+        params: A pytree of arrays or of their shapes, or a list of groups that each have a
+            `"params"` subtree. Only shapes, dtypes and shardings are kept.
+        defaults: The top level's hyperparameters and, unless the class has a rule, its `"opt"`.
+        groups: Mappings that pick parameters and give them other settings. The first that fits
+            wins, and the rest take the top level.
+        lr_scales: Factors on the learning rate, by glob. Those of all matching globs multiply.
+        replicated: Whether the params carry pmap's leading device axis. By default, true if
+            they all look like what pmap returns over the local devices.
+    """
+
+    _rule: ClassVar[type[Rule] | None] = None
+    _stepper: Stepper
+    _held: States | None
+
+    def __init__(
+        self,
+        params: PyTree,
+        defaults: Mapping[str, Any] | None = None,
+        *,
+        groups: Sequence[Mapping[str, Any]] | None = None,
+        lr_scales: Mapping[str, float] | None = None,
+        replicated: bool | None = None,
+    ) -> None:
+        top = dict(defaults or {})
+        if rule := self._as_rule(self, top):
+            if "opt" in top:
+                raise NfoptError(f"{type(self).__name__} takes no opt. Give it to a group.")
+            top["opt"] = rule
+        model, specs = read_params(params, groups, replicated)
+        vars(self).update(_stepper=Stepper(build_plan(model, top, specs, lr_scales)), _held=None)
+        for name in self._hyperparameters:
+            vars(self).pop(name, None)
+
+    @classmethod
+    def _as_rule(cls, instance: Any = None, given: Any = ()) -> type[Rule] | None:
+        return nfnets.as_rule(cls, instance, given) if nfnets.has_own_maths(cls) else cls._rule
+
+    @property
+    def _plan(self) -> Plan:
+        return self._stepper.plan
+
+    @property
+    def _layout(self) -> layout.Layout:
+        return self._stepper.layout
+
+    def _select(self, what: str, tree: Flat) -> dict[str, Any]:
+        return select(what, tree, self._plan.model, self._plan.trained)
+
+    # Pure functions of their arguments.
+
+    def init(self, params: PyTree) -> States:
+        """Fresh states. Works under `jax.eval_shape`, jit and pmap."""
+        return self._layout.fresh(self._select("parameter", Flat.of(params)))
+
+    def step(
+        self,
+        params: PyTree,
+        grads: PyTree,
+        states: States,
+        itr: Any = None,
+        *,
+        overrides: Mapping[str, Any] | None = None,
+    ) -> tuple[PyTree, States]:
+        """Makes one update, and returns the new `(params, states)`. Changes no argument.
+
+        Args:
+            params: The parameters, which come back in the same containers.
+            grads: Their gradients, already reduced over devices. Where one is `None`, that
+                parameter and its state stay as they are.
+            states: From `states()`, `init` or the last step.
+            itr: The step number for schedules, from 0. By default, the count of updates made.
+            overrides: Numbers that replace hyperparameters without recompiling: `{"lr": x}` for
+                every group that has it, `{"head": {"lr": x}}` for one. `"lr_scale"` multiplies
+                the scheduled rate.
+        """
+        tree = Flat.of(params)
+        trained = self._select("parameter", tree)
+        gradients = self._select("gradient", Flat.of(grads))
+        states = nfnets.upgrade_states(self._layout, states)
+        self._layout.check(states)
+        run = engine.Run(trained, gradients, *self._layout.split(states))
+        run = self._stepper(run, itr, overriding.resolve(self._plan, overrides))
+        return tree.rebuild(run.params), self._layout.join(run.entries, run.shared)
+
+    def adopt(self, params: PyTree, old_states: States) -> States:
+        """States for this optimizer from another's: after regrouping, unfreezing or a new head.
+
+        A parameter keeps its buffers and count if they all still fit, and else starts afresh.
+        The logger `nfopt` says at level INFO what was kept, made and dropped. If the old states
+        carry a device axis, so do the new ones.
+        """
+        if not isinstance(old_states, Mapping):
+            raise NfoptError(f"adopt takes (params, old_states); the states are {old_states!r}.")
+        old_states = nfnets.upgrade_states(self._layout, old_states)
+        if RESERVED not in old_states:
+            raise NfoptError(f"These are not an optimizer's states: they have no {RESERVED!r}.")
+        tree = Flat.of(params)
+        replicas = self._replicas_of(tree)
+        if replicas:
+            tree = Flat.of(device_axis.gather(params))
+        if layout.device_axis(old_states):
+            replicas = device_axis.devices_along(old_states[RESERVED]["count"])
+            old_states = device_axis.gather(old_states)
+        states = self._layout.adopt(self._select("parameter", tree), old_states)
+        return device_axis.broadcast(states, replicas) if replicas else states
+
+    def _replicas_of(self, params: Flat) -> tuple[Any, ...]:
+        """The devices along the leading axis of `params`, if they carry one."""
+        leaves = {path: params.leaves.get(path) for path in self._plan.trained}
+        for path, shape in self._plan.trained.items():
+            if getattr(leaves[path], "ndim", 0) != shape.ndim + 1:
+                return ()
+        return device_axis.replicas_of(leaves, True) if leaves else ()
+
+    def metrics(
+        self, states: States, itr: Any = None, *, overrides: Mapping[str, Any] | None = None
+    ) -> dict[str, jax.Array]:
+        """Scalars for a logger: `lr/<group>`, the rate that `step` would use. Safe under jit."""
+        shared = nfnets.upgrade_states(self._layout, states)[RESERVED]
+        if layout.device_axis({RESERVED: shared}):
+            shared = device_axis.gather(shared)
+        itr = shared["count"] if itr is None else itr
+        changes = overriding.resolve(self._plan, overrides)
+        metrics = {}
+        for group in self._plan.active:
+            lr = engine.group_values(group, itr, changes.get(group.name, {})).get("lr")
+            if lr is not None:
+                metrics[f"lr/{group.name}"] = jnp.asarray(lr, float)
+        return metrics
+
+    def eval_params(self, params: PyTree, states: States) -> PyTree:
+        """The weights to evaluate."""
+        return params
+
+    # The holder, for loops that keep the states in the optimizer.
+
+    def states(self) -> States:
+        """The held states. The first call makes them, laid out like their parameters."""
+        if self._held is None:
+            states = self._replicate(self._layout.fresh())
+            if isinstance(states[RESERVED]["count"], jax.core.Tracer):
+                return states
+            self._held = states
+        count = self._held[RESERVED]["count"]
+        if not isinstance(count, jax.core.Tracer) and getattr(count, "is_deleted", bool)():
+            raise NfoptError(
+                "The held states were donated to a step, which deleted them. Pass what the step "
+                "returned to opt.plugin(states), or make fresh ones with opt.init(params)."
+            )
+        return self._held
+
+    def plugin(self, states: States) -> None:
+        """Checks the paths and shapes of `states` and holds them. They may have a device axis."""
+        upgraded = nfnets.upgrade_states(self._layout, states)
+        self._layout.check(upgraded, layout.device_axis(upgraded))
+        self._held = self._replicate(upgraded)
+
+    def _replicate(self, states: States) -> States:
+        replicas = self._plan.model.replicas
+        if replicas and not layout.device_axis(states):
+            return device_axis.broadcast(states, replicas)
+        return states
+
+    def broadcast(self, devices: Sequence[Any] | None = None) -> States:
+        """Gives the held states a leading axis over `devices`, for pmap, and returns them.
+
+        States that have the axis already keep it. Otherwise, the default is all local devices.
+        """
+        axis = layout.device_axis(self.states())
+        if not axis or (devices is not None and axis != (len(devices),)):
+            self._held = device_axis.broadcast(self.gather(), devices)
+        return self.states()
+
+    def gather(self) -> States:
+        """The held states without a device axis. The holder stays as it is."""
+        states = self.states()
+        return device_axis.gather(states) if layout.device_axis(states) else states
+
+    # Hyperparameters.
+
+    def get_hyper(self, path: str, name: str) -> Any:
+        """One hyperparameter of the parameter at `path`, as it was given."""
+        values = self._hypers_at(path)
+        if name not in values:
+            raise NfoptError(f"{path!r} has no hyperparameter {name!r}. {suggest(name, values)}")
+        return values[name]
+
+    def _hypers_at(self, path: str) -> Mapping[str, Any]:
+        return self._plan.find(path).hypers
+
+    def get_opt_params(self, path: str, itr: Any) -> dict[str, Any]:
+        """The hyperparameters of the parameter at `path`, at step `itr`, after `lr_scales`."""
+        group = self._plan.find(path)
+        if group.rule is None:
+            return {}
+        return engine.scale_rate(engine.group_values(group, itr, {}), self._plan.scales.get(path))
+
+    @property
+    def _hyperparameters(self) -> Mapping[str, Any]:
+        """The top level's values as given. NFNets' training loop reads this."""
+        plan = self._plan
+        known = declared(plan.rule) if plan.rule else {}
+        values = {name: plan.top.get(name, hyper.default) for name, hyper in known.items()}
+        return MappingProxyType({name: x for name, x in values.items() if x is not MISSING})
+
+    def __getattr__(self, name: str) -> Any:
+        if "_stepper" in vars(self) and not name.startswith("_"):
+            values = self._hyperparameters
+            if name in values:
+                return values[name]
+            if name == "betas" and "beta1" in values and "beta2" in values:
+                return values["beta1"], values["beta2"]
+        raise AttributeError(
+            f"{type(self).__name__} has no attribute or top-level hyperparameter {name!r}."
+        )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "_stepper" not in vars(self) or name.startswith("_") or hasattr(type(self), name):
+            return super().__setattr__(name, value)
+        rule = self._plan.rule
+        is_hyper = rule is not None and (name in declared(rule) or name == "betas")
+        if not is_hyper and not type(self).__module__.startswith("nfopt."):
+            return super().__setattr__(name, value)  # A subclass's own attribute.
+        with located(f"opt.{name} = {value!r}"):
+            if rule is None:
+                raise NfoptError(
+                    "This optimizer has no top-level hyperparameters: each group has its own. "
+                    f"Pass overrides={{{name!r}: value}} to step."
+                )
+            return self._stepper.set({name: value})
+
+    def describe(self) -> str:
+        """A table of the groups: rule, hyperparameters, paths, parameter count and state bytes."""
+        return describe(self._layout)
+
+    def to_config(self) -> dict[str, Any]:
+        """A mapping from which `from_config` builds the same optimizer.
+
+        It is plain data, ready for YAML or JSON, except for schedules and rules that have no
+        registered name: those stay the Python objects they are.
+        """
+        return write_config(self._plan)
+
+    def __repr__(self) -> str:
+        if "_stepper" not in vars(self):
+            return super().__repr__()
+        names = ", ".join(group.name for group in self._plan.groups)
+        return f"<{type(self).__name__}: {len(self._plan.model.shapes)} arrays in groups {names}>"
+
+
+class Hybrid(Optimizer):
+    """An optimizer in which every group names its own `opt`, and inherits nothing.
+
+    >>> import jax.numpy as jnp, nfopt
+    >>> body, head = {"body": jnp.ones(3)}, {"head": jnp.ones(2)}
+    >>> opt = nfopt.Hybrid([{"params": body, "opt": nfopt.SGD, "lr": 0.1},
+    ...                     {"params": head, "opt": nfopt.Adam, "lr": 1e-3}])
+    >>> sorted(opt.states()["head"])
+    ['exp_avg', 'exp_avg_sq', 'step']
+
+    Args:
+        param_groups: Groups that each have a `"params"` subtree; or all the params, with `groups`.
+        groups, lr_scales, replicated: As for `Optimizer`.
+    """
+
+    def __init__(
+        self,
+        param_groups: PyTree,
+        *,
+        groups: Sequence[Mapping[str, Any]] | None = None,
+        lr_scales: Mapping[str, float] | None = None,
+        replicated: bool | None = None,
+    ) -> None:
+        super().__init__(param_groups, groups=groups, lr_scales=lr_scales, replicated=replicated)

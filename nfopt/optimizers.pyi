@@ -1,0 +1,136 @@
+# Generated from the rules by `uv run tests/test_stub.py`. Do not edit.
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, TypeAlias
+
+from jax.typing import ArrayLike
+
+from nfopt.optimizer import Optimizer
+
+_Number: TypeAlias = ArrayLike | Callable[[Any], ArrayLike]
+
+class _Builtin(Optimizer):
+    defaults: ClassVar[dict[str, Any]]
+    def create_buffers(self: Any, name: str, param: Any) -> dict[str, Any]: ...
+    def update_param(
+        self: Any, param: Any, grad: Any, state: dict[str, Any], opt_params: Mapping[str, Any]
+    ) -> tuple[Any, dict[str, Any]]: ...
+
+class SGD(_Builtin):
+    """Stochastic gradient descent, with heavy-ball or Nesterov momentum."""
+    def __init__(
+        self,
+        params: Any,
+        lr: _Number,
+        weight_decay: _Number | None = None,
+        momentum: _Number | None = None,
+        dampening: _Number = 0,
+        nesterov: bool | None = None,
+        *,
+        groups: Sequence[Mapping[str, Any]] | None = None,
+        lr_scales: Mapping[str, float] | None = None,
+        replicated: bool | None = None,
+    ) -> None: ...
+
+class SGD_AGC(_Builtin):
+    """SGD with adaptive gradient clipping, the optimizer of NFNets."""
+    def __init__(
+        self,
+        params: Any,
+        lr: _Number,
+        weight_decay: _Number | None = None,
+        momentum: _Number | None = None,
+        dampening: _Number = 0,
+        nesterov: bool | None = None,
+        clipping: _Number | None = 0.01,
+        eps: _Number = 0.001,
+        unit_axis: int | None = None,
+        *,
+        groups: Sequence[Mapping[str, Any]] | None = None,
+        lr_scales: Mapping[str, float] | None = None,
+        replicated: bool | None = None,
+    ) -> None: ...
+
+class Adam(_Builtin):
+    """Adam, with its decoupled-decay and AMSGrad forms."""
+    def __init__(
+        self,
+        params: Any,
+        lr: _Number,
+        beta1: _Number | None = 0.9,
+        beta2: _Number | None = 0.999,
+        eps: _Number = 1e-08,
+        weight_decay: _Number | None = None,
+        use_adamw: bool | None = None,
+        amsgrad: bool | None = False,
+        *,
+        betas: tuple[_Number | None, _Number | None] = ...,
+        groups: Sequence[Mapping[str, Any]] | None = None,
+        lr_scales: Mapping[str, float] | None = None,
+        replicated: bool | None = None,
+    ) -> None: ...
+
+class AdamW(_Builtin):
+    """Adam with decoupled weight decay: p <- p * (1 - lr * weight_decay), then Adam's step."""
+    def __init__(
+        self,
+        params: Any,
+        lr: _Number,
+        beta1: _Number | None = 0.9,
+        beta2: _Number | None = 0.999,
+        eps: _Number = 1e-08,
+        weight_decay: _Number | None = 0.01,
+        use_adamw: bool | None = True,
+        amsgrad: bool | None = False,
+        *,
+        betas: tuple[_Number | None, _Number | None] = ...,
+        groups: Sequence[Mapping[str, Any]] | None = None,
+        lr_scales: Mapping[str, float] | None = None,
+        replicated: bool | None = None,
+    ) -> None: ...
+
+class Adamax(_Builtin):
+    """Adam with the infinity norm."""
+    def __init__(
+        self,
+        params: Any,
+        lr: _Number = 0.002,
+        beta1: _Number = 0.9,
+        beta2: _Number = 0.999,
+        eps: _Number = 1e-08,
+        weight_decay: _Number | None = None,
+        *,
+        betas: tuple[_Number | None, _Number | None] = ...,
+        groups: Sequence[Mapping[str, Any]] | None = None,
+        lr_scales: Mapping[str, float] | None = None,
+        replicated: bool | None = None,
+    ) -> None: ...
+
+class RMSProp(_Builtin):
+    """RMSProp in TensorFlow 1's form."""
+    def __init__(
+        self,
+        params: Any,
+        lr: _Number,
+        decay: _Number,
+        momentum: _Number | None = None,
+        weight_decay: _Number | None = None,
+        eps: _Number = 1e-08,
+        *,
+        groups: Sequence[Mapping[str, Any]] | None = None,
+        lr_scales: Mapping[str, float] | None = None,
+        replicated: bool | None = None,
+    ) -> None: ...
+
+class Fromage(_Builtin):
+    """Frobenius matched gradient descent: each array moves by a share `lr` of its own norm."""
+    def __init__(
+        self,
+        params: Any,
+        lr: _Number,
+        weight_decay: _Number | None = None,
+        eps: _Number = 1e-05,
+        *,
+        groups: Sequence[Mapping[str, Any]] | None = None,
+        lr_scales: Mapping[str, float] | None = None,
+        replicated: bool | None = None,
+    ) -> None: ...

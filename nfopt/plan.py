@@ -1,0 +1,210 @@
+"""The plan: for each parameter path, its group, rule and hyperparameters."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import jax
+
+from nfopt import hypers, selectors
+from nfopt.errors import NfoptError, located, nearest, some, suggest
+from nfopt.hypers import Hyper, Hypers, declared
+from nfopt.params import Model
+from nfopt.registry import RULES, find_rule
+from nfopt.rules.base import Rule
+from nfopt.selectors import SELECTORS
+
+DEFAULT = "default"  # the name of the group that the top level makes
+GROUP_KEYS = ("name", "opt", "frozen", *SELECTORS)
+TOP_KEYS = ("opt", "groups", "lr_scales")
+FACTOR = Hyper(within="[0, inf)")
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """Parameters that share a rule and its hyperparameters."""
+
+    name: str
+    paths: tuple[str, ...]
+    selector: Mapping[str, Any]
+    rule: type[Rule] | None  # None: frozen
+    inherits: bool  # whether it takes the top level's rule and hyperparameters
+    own: Hypers  # what the group itself was given
+    hypers: Hypers  # with inherited values and defaults
+
+    def takes_from_top(self, name: str) -> bool:
+        return self.inherits and name in self.hypers and name not in self.own
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """Built and checked once, from shapes alone."""
+
+    model: Model
+    rule: type[Rule] | None  # the top level's
+    top: Hypers
+    groups: tuple[Group, ...]
+    lr_scales: Mapping[str, Any]
+    scales: Mapping[str, Any]  # by path, the product of its lr_scales
+
+    @functools.cached_property
+    def group_of(self) -> dict[str, Group]:
+        return {path: group for group in self.groups for path in group.paths}
+
+    @functools.cached_property
+    def active(self) -> list[Group]:
+        """The groups that update something."""
+        return [group for group in self.groups if group.rule and group.paths]
+
+    @functools.cached_property
+    def trained(self) -> dict[str, jax.ShapeDtypeStruct]:
+        shapes = self.model.shapes
+        return {path: shapes[path] for path in shapes if self.group_of[path].rule}
+
+    def find(self, path: str) -> Group:
+        if path not in self.group_of:
+            raise NfoptError(f"No parameter has the path {path!r}. {nearest(path, self.group_of)}")
+        return self.group_of[path]
+
+    def with_top(self, changes: Hypers) -> Self:
+        """This plan with other top-level hyperparameters."""
+        assert self.rule is not None
+        top = {**self.top, **hypers.check_all(self.rule, changes)}
+        groups = tuple(_complete(group, top) for group in self.groups)
+        return dataclasses.replace(self, top=top, groups=groups)
+
+
+def build_plan(
+    model: Model, top: Hypers, specs: Sequence[Mapping[str, Any]], lr_scales: Any
+) -> Plan:
+    """The plan for a top level (`opt` and hyperparameters) and groups, in order."""
+    top = dict(top)
+    with located("Top level"):
+        rule = find_rule(top.pop("opt", None))
+        if rule:
+            top = hypers.check_all(rule, top, TOP_KEYS)
+        elif top:
+            _refuse_without_rule(top, TOP_KEYS)
+
+    groups: list[Group] = []
+    taken: dict[str, str] = {}
+    for index, spec in enumerate(specs):
+        name = spec.get("name", f"group_{index}")
+        with located(f"Group {name!r}"):
+            paths = _claim(spec, model, taken)
+            groups.append(_group(name, paths, spec, rule))
+        taken.update(dict.fromkeys(paths, name))
+    rest = tuple(path for path in model.shapes if path not in taken)
+    if rest and not rule:
+        raise NfoptError(
+            f"Parameters in no group: {some(rest)}. Add a group for them, with an opt or "
+            "frozen: true, or give the top level an opt."
+        )
+    if rest:
+        groups.append(Group(DEFAULT, rest, {}, rule, inherits=True, own={}, hypers={}))
+    groups = [_complete(group, top) for group in groups]
+    _check_names(groups)
+    for group in groups:
+        _check_real(group, model)
+    with located("lr_scales"):
+        lr_scales = {} if lr_scales is None else lr_scales
+        scales = _scales(lr_scales, groups)
+    return Plan(model, rule, top, tuple(groups), dict(lr_scales), scales)
+
+
+def place(group: Group) -> str:
+    """How messages name a group."""
+    return "Top level" if group.name == DEFAULT else f"Group {group.name!r}"
+
+
+def _claim(spec: Mapping[str, Any], model: Model, taken: Mapping[str, str]) -> tuple[str, ...]:
+    picked = selectors.pick(spec, model.shapes)
+    paths = tuple(path for path in picked if path not in taken)
+    if picked and not paths:
+        raise NfoptError(
+            f"It picks nothing: group {taken[picked[0]]!r} comes first and takes {picked[0]!r}, "
+            "and the first group that fits wins. Move this group up, or remove it."
+        )
+    return paths
+
+
+def _group(
+    name: str, paths: tuple[str, ...], spec: Mapping[str, Any], top_rule: type[Rule] | None
+) -> Group:
+    selector = {key: spec[key] for key in SELECTORS if key in spec}
+    own = {key: value for key, value in spec.items() if key not in GROUP_KEYS}
+    Hyper(kind="flag").check("frozen", spec.get("frozen"))
+    if spec.get("frozen"):
+        if unused := [key for key in ("opt", *own) if spec.get(key) is not None]:
+            raise NfoptError(f"It is frozen, so {some(unused)} would do nothing. Remove one.")
+        return Group(name, paths, selector, None, inherits=False, own={}, hypers={})
+    rule = find_rule(spec["opt"]) if "opt" in spec else top_rule
+    if rule is None:
+        raise NfoptError("It has no optimizer. Give it an opt, such as 'Adam', or frozen: true.")
+    # Scripts that switch between rules turn off features that only some of them have.
+    foreign = {key for other in RULES.values() for key in declared(other)} - set(declared(rule))
+    own = {key: value for key, value in own.items() if value is not None or key not in foreign}
+    own = hypers.check_all(rule, own, GROUP_KEYS)
+    return Group(name, paths, selector, rule, inherits="opt" not in spec, own=own, hypers={})
+
+
+def _complete(group: Group, top: Hypers) -> Group:
+    if group.rule is None or not group.paths:
+        return group
+    try:
+        values = hypers.with_defaults(group.rule, {**(top if group.inherits else {}), **group.own})
+    except NfoptError as error:
+        why = "" if group.inherits else " A group with its own opt inherits nothing."
+        raise NfoptError(f"{place(group)}: {error}{why}") from None
+    return dataclasses.replace(group, hypers=values)
+
+
+def _refuse_without_rule(given: Hypers, known: Sequence[str]) -> None:
+    key, value = next(iter(given.items()))
+    if any(key in declared(rule) for rule in RULES.values()):
+        fix = "Add an opt beside it, or move it into the groups."
+    else:
+        fix = suggest(key, known)
+    raise NfoptError(f"No opt is given here, so {key!r} (set to {value!r}) would do nothing. {fix}")
+
+
+def _check_names(groups: Sequence[Group]) -> None:
+    """Names are keys of `overrides`, so they must be distinct from all its other keys."""
+    rules = {*RULES.values(), *(group.rule for group in groups if group.rule)}
+    reserved = {"lr_scale", "betas", *(name for rule in rules for name in declared(rule))}
+    seen: set[str] = set()
+    for group in groups:
+        if not isinstance(group.name, str) or not group.name:
+            raise NfoptError(f"A group's name must be text, got {group.name!r}.")
+        if group.name in reserved:
+            raise NfoptError(f"The group name {group.name!r} is a hyperparameter's. Rename it.")
+        if group.name in seen:
+            top = " (the top level's group has that name)" if group.name == DEFAULT else ""
+            raise NfoptError(f"Two groups have the name {group.name!r}{top}. Rename one.")
+        seen.add(group.name)
+
+
+def _check_real(group: Group, model: Model) -> None:
+    for path in group.paths if group.rule else ():
+        if model.shapes[path].dtype.kind == "c":
+            raise NfoptError(
+                f"Parameter {path!r} is complex, and the rules are for real numbers. Store its "
+                "real and imaginary parts as separate arrays, or freeze it."
+            )
+
+
+def _scales(lr_scales: Any, groups: Sequence[Group]) -> dict[str, Any]:
+    if not isinstance(lr_scales, Mapping):
+        raise NfoptError(f"Give a mapping from glob to factor, not {lr_scales!r}.")
+    group_of = {path: group for group in groups for path in group.paths}
+    scales: dict[str, Any] = {}
+    for glob, factor in lr_scales.items():
+        FACTOR.check_number(f"the factor for {glob!r}", factor)
+        for path in sorted(selectors.matching(glob, group_of, "glob")):
+            group = group_of[path]
+            if group.rule and group.hypers.get("lr") is None:
+                raise NfoptError(f"{glob!r} picks {path!r}, whose rule has no lr to scale.")
+            scales[path] = scales.get(path, 1) * factor
+    return scales

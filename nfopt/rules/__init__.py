@@ -1,0 +1,1 @@
+"""The update rules: the maths for one array, one file for each family."""

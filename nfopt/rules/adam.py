@@ -1,0 +1,93 @@
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+
+from nfopt.errors import NfoptError
+from nfopt.hypers import Scalar, hyper
+from nfopt.registry import register
+from nfopt.rules.base import Buffers, Rule, bias_correction, decayed
+
+
+@register
+@dataclass(frozen=True)
+class Adam(Rule):
+    """Adam, with its decoupled-decay and AMSGrad forms.
+
+        g <- g + weight_decay * p
+        m <- beta1 * m + (1 - beta1) * g
+        v <- beta2 * v + (1 - beta2) * g^2
+        p <- p - lr * (m / (1 - beta1^t)) / (sqrt(v / (1 - beta2^t)) + eps)
+
+    The buffers `exp_avg` (m) and `exp_avg_sq` (v) start at 0.
+
+    Kingma and Ba, "Adam: A Method for Stochastic Optimization", ICLR 2015. Reddi, Kale and
+    Kumar, "On the Convergence of Adam and Beyond", ICLR 2018.
+
+    Args:
+        lr: The learning rate.
+        beta1: The decay of m. `None` keeps no m, and the numerator is g.
+        beta2: The decay of v. `None` keeps no v, and the denominator is |g| + eps.
+        eps: Added to the denominator, after bias correction.
+        weight_decay: The factor of an L2 penalty, or `None`.
+        use_adamw: Decay as p <- p * (1 - lr * weight_decay) first, and leave g alone.
+        amsgrad: Use `max_exp_avg_sq`, the running maximum of v, in place of v.
+    """
+
+    lr: Scalar = hyper(within="[0, inf)")
+    beta1: Scalar | None = hyper(0.9, "[0, 1)")
+    beta2: Scalar | None = hyper(0.999, "[0, 1)")
+    eps: Scalar = hyper(1e-8, "[0, inf)")
+    weight_decay: Scalar | None = hyper(None, "[0, inf)")
+    use_adamw: bool | None = None
+    amsgrad: bool | None = False
+
+    non_negative = ("exp_avg_sq", "max_exp_avg_sq")
+    rowwise = True
+
+    def __post_init__(self) -> None:
+        if self.amsgrad and self.beta2 is None:
+            raise NfoptError("amsgrad needs v, which beta2=None switches off. Drop one of them.")
+
+    def init(self, param: jax.Array) -> Buffers:
+        kept = {
+            "exp_avg": self.beta1 is not None,
+            "exp_avg_sq": self.beta2 is not None,
+            "max_exp_avg_sq": self.amsgrad,
+        }
+        return {name: jnp.zeros_like(param) for name in kept if kept[name]}
+
+    def update(
+        self, param: jax.Array, grad: jax.Array, buffers: Buffers, t: jax.Array
+    ) -> tuple[jax.Array, Buffers]:
+        if not self.use_adamw:
+            grad = decayed(grad, param, self.weight_decay)
+        elif self.weight_decay is not None:
+            param = param * (1 - self.lr * self.weight_decay)
+
+        new = {}
+        m, rate, root = grad, self.lr, jnp.abs(grad)
+        if self.beta1 is not None:
+            m = new["exp_avg"] = self.beta1 * buffers["exp_avg"] + (1 - self.beta1) * grad
+            rate = self.lr / bias_correction(self.beta1, t)
+        if self.beta2 is not None:
+            v = new["exp_avg_sq"] = self.beta2 * buffers["exp_avg_sq"] + (1 - self.beta2) * grad**2
+            if self.amsgrad:
+                v = new["max_exp_avg_sq"] = jnp.maximum(buffers["max_exp_avg_sq"], v)
+            root = jnp.sqrt(v / bias_correction(self.beta2, t))
+        return param - rate * m / (root + self.eps), new
+
+
+@register
+@dataclass(frozen=True)
+class AdamW(Adam):
+    """Adam with decoupled weight decay: p <- p * (1 - lr * weight_decay), then Adam's step.
+
+    Loshchilov and Hutter, "Decoupled Weight Decay Regularization", ICLR 2019. As in PyTorch and
+    optax, the decay is scaled by `lr`. Its default is PyTorch's 0.01; optax's is 1e-4.
+
+    The arguments are those of `Adam`.
+    """
+
+    weight_decay: Scalar | None = 0.01
+    use_adamw: bool | None = True

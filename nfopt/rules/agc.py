@@ -1,0 +1,84 @@
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+
+from nfopt.errors import NfoptError
+from nfopt.hypers import Scalar, hyper
+from nfopt.registry import register
+from nfopt.rules.base import Buffers
+from nfopt.rules.sgd import SGD
+
+
+@register
+@dataclass(frozen=True)
+class SGD_AGC(SGD):
+    """SGD with adaptive gradient clipping, the optimizer of NFNets.
+
+    For each unit (see `unitwise_norm`), before weight decay:
+
+        limit = clipping * max(|p|, eps)
+        g <- g * limit / max(|g|, 1e-6)    where |g| > limit
+
+    Brock, De, Smith and Simonyan, "High-Performance Large-Scale Image Recognition Without
+    Normalization", ICML 2021. The paper leaves the classifier unclipped.
+
+    Args:
+        lr, weight_decay, momentum, dampening, nesterov: As for `SGD`.
+        clipping: The largest ratio of a unit's gradient norm to its weight norm. `None` is SGD.
+        eps: The least weight norm, so that weights that start at zero can move.
+        unit_axis: The axis that indexes units, for layouts other than Haiku's.
+    """
+
+    clipping: Scalar | None = hyper(0.01, "[0, inf)")
+    eps: Scalar = hyper(1e-3, "[0, inf)")
+    unit_axis: int | None = None
+
+    rowwise = False
+
+    def init(self, param: jax.Array) -> Buffers:
+        if self.unit_axis is not None and not -param.ndim <= self.unit_axis < param.ndim:
+            raise NfoptError(
+                f"unit_axis={self.unit_axis} is not an axis of shape {param.shape}. "
+                "Set it in a group of parameters that have that axis."
+            )
+        return super().init(param)
+
+    def update(
+        self, param: jax.Array, grad: jax.Array, buffers: Buffers, t: jax.Array
+    ) -> tuple[jax.Array, Buffers]:
+        if self.clipping is not None:
+            limit = self.clipping * jnp.maximum(self._norm(param), self.eps)
+            norm = self._norm(grad)
+            grad = grad * jnp.where(norm > limit, limit / jnp.maximum(norm, 1e-6), 1)
+        return super().update(param, grad, buffers, t)
+
+    def _norm(self, x: jax.Array) -> jax.Array:
+        if self.unit_axis is None:
+            norm = unitwise_norm(x)
+            return norm.reshape(norm.shape or (1,) * x.ndim)
+        others = [axis for axis in range(x.ndim) if axis != self.unit_axis % x.ndim]
+        return compute_norm(x, others, keepdims=True)
+
+
+def compute_norm(x: jax.Array, axis: int | Sequence[int] | None, keepdims: bool) -> jax.Array:
+    """The L2 norm of `x` over `axis`, summed in float32 or wider."""
+    x = jnp.asarray(x)
+    wide = x if x.dtype == jnp.float64 else x.astype(jnp.float32)
+    norm = jnp.sqrt(jnp.sum(wide * wide, axis=axis, keepdims=keepdims))
+    return norm.astype(x.dtype) if jnp.issubdtype(x.dtype, jnp.floating) else norm
+
+
+def unitwise_norm(x: jax.Array) -> jax.Array:
+    """The L2 norm of each output unit of a weight in Haiku's layouts.
+
+    That is the norm of the whole array if at most one axis is longer than 1; over axis 0 for
+    ranks 2 and 3 (IO); and over all axes but the last from rank 4 (HWIO).
+
+    >>> unitwise_norm(jnp.array([[3.0, 0.0], [4.0, 1.0]])).tolist()
+    [[5.0, 1.0]]
+    """
+    if sum(length > 1 for length in x.shape) <= 1:
+        return compute_norm(x, None, keepdims=False)
+    return compute_norm(x, 0 if x.ndim <= 3 else tuple(range(x.ndim - 1)), keepdims=True)

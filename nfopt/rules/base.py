@@ -1,0 +1,54 @@
+"""What an update rule is."""
+
+import abc
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from nfopt.hypers import Scalar
+
+Buffers = dict[str, jax.Array]
+
+
+class Rule(abc.ABC):
+    """The maths for one array: a frozen dataclass whose fields are its hyperparameters.
+
+    A rule sees schedules already evaluated, and arrays in float32 or wider. It knows nothing of
+    trees, groups or devices. To refuse a combination of flags, raise `ValueError` in
+    `__post_init__`; to refuse a shape, raise it in `init`. Both run when the optimizer is built.
+
+    Attributes:
+        non_negative: The names of the buffers that never go below zero.
+        rowwise: Whether a row's update depends on that row alone.
+    """
+
+    non_negative: ClassVar[tuple[str, ...]] = ()
+    rowwise: ClassVar[bool] = False
+
+    # True where `_init_at` reads the path, so that equal shapes cannot share its result.
+    _reads_path: ClassVar[bool] = False
+
+    def init(self, param: jax.Array) -> Buffers:
+        """The buffers before the first update."""
+        return {}
+
+    @abc.abstractmethod
+    def update(
+        self, param: jax.Array, grad: jax.Array, buffers: Buffers, t: jax.Array
+    ) -> tuple[jax.Array, Buffers]:
+        """The new parameter and buffers. `t` is 1, 2, ..., as a float."""
+
+    def _init_at(self, path: str, param: jax.Array, given: Mapping[str, Any]) -> Buffers:
+        return self.init(param)
+
+
+def decayed(grad: jax.Array, param: jax.Array, weight_decay: Scalar | None) -> jax.Array:
+    """The gradient with that of an L2 penalty added."""
+    return grad if weight_decay is None else grad + weight_decay * param
+
+
+def bias_correction(beta: Scalar, t: jax.Array) -> jax.Array:
+    """1 - beta^t. Written directly, it loses three of float32's seven digits at beta = 0.999."""
+    return -jnp.expm1(t * jnp.log1p(beta - 1.0))

@@ -1,0 +1,42 @@
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+
+from nfopt.hypers import Scalar, hyper
+from nfopt.registry import register
+from nfopt.rules.base import Buffers, Rule, decayed
+
+
+@register
+@dataclass(frozen=True)
+class Fromage(Rule):
+    """Frobenius matched gradient descent: each array moves by a share `lr` of its own norm.
+
+        g <- g + weight_decay * p
+        p <- (p - lr * g * |p| / |g|) / sqrt(1 + lr^2)
+
+    Bernstein, Vahdat, Yue and Liu, "On the distance between two neural networks and the
+    stability of learning", NeurIPS 2020.
+
+    Args:
+        lr: The learning rate.
+        weight_decay: The factor of an L2 penalty, or `None`.
+        eps: The least value of either norm, so that arrays that start at zero can move.
+    """
+
+    lr: Scalar = hyper(within="[0, inf)")
+    weight_decay: Scalar | None = hyper(None, "[0, inf)")
+    eps: Scalar = hyper(1e-5, "[0, inf)")
+
+    def update(
+        self, param: jax.Array, grad: jax.Array, buffers: Buffers, t: jax.Array
+    ) -> tuple[jax.Array, Buffers]:
+        g = decayed(grad, param, self.weight_decay)
+        rate = self.lr * self._norm(param) / self._norm(g)
+        # The decay is folded in so that g feeds its norm alone: XLA stores a g that is used twice.
+        kept = 1 if self.weight_decay is None else 1 - rate * self.weight_decay
+        return (kept * param - rate * grad) * (1 + self.lr**2) ** -0.5, {}
+
+    def _norm(self, x: jax.Array) -> jax.Array:
+        return jnp.maximum(jnp.sqrt(jnp.sum(x * x)), self.eps)

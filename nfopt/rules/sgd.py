@@ -1,0 +1,56 @@
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+
+from nfopt.hypers import Scalar, hyper
+from nfopt.registry import register
+from nfopt.rules.base import Buffers, Rule, decayed
+
+
+@register
+@dataclass(frozen=True)
+class SGD(Rule):
+    """Stochastic gradient descent, with heavy-ball or Nesterov momentum.
+
+        g <- g + weight_decay * p
+        m <- momentum * m + (1 - dampening) * g
+        p <- p - lr * d
+
+    The direction d is m; or g + momentum * m with Nesterov; or g without momentum. The buffer
+    `momentum` starts at 0 and is dampened on the first step too, where PyTorch's is not.
+
+    Sutskever, Martens, Dahl and Hinton, "On the importance of initialization and momentum in
+    deep learning", ICML 2013.
+
+    Args:
+        lr: The learning rate.
+        weight_decay: The factor of an L2 penalty, or `None`.
+        momentum: The share of m that carries over. `None` keeps no buffer.
+        dampening: The share of the gradient that is left out of m.
+        nesterov: Whether to look one momentum step ahead.
+    """
+
+    lr: Scalar = hyper(within="[0, inf)")
+    weight_decay: Scalar | None = hyper(None, "[0, inf)")
+    momentum: Scalar | None = hyper(None, "[0, inf)")
+    dampening: Scalar = hyper(0, "[0, 1]")
+    nesterov: bool | None = None
+
+    rowwise = True
+
+    def init(self, param: jax.Array) -> Buffers:
+        return {} if self.momentum is None else {"momentum": jnp.zeros_like(param)}
+
+    def update(
+        self, param: jax.Array, grad: jax.Array, buffers: Buffers, t: jax.Array
+    ) -> tuple[jax.Array, Buffers]:
+        g = decayed(grad, param, self.weight_decay)
+        if self.momentum is None:
+            return param - self.lr * g, {}
+        m = self.momentum * buffers["momentum"] + (1 - self.dampening) * g
+        if not self.nesterov:
+            return param - self.lr * m, {"momentum": m}
+        # The sum is regrouped so that g feeds m alone: XLA stores a g that feeds two outputs.
+        direction = decayed(grad + self.momentum * m, param, self.weight_decay)
+        return param - self.lr * direction, {"momentum": m}

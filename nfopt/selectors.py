@@ -1,0 +1,86 @@
+"""Which parameters a group picks."""
+
+import fnmatch
+import re
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import jax
+
+from nfopt.errors import NfoptError, nearest, some
+from nfopt.hypers import Hyper
+
+SELECTORS = ("params", "match", "regex", "min_ndim", "max_ndim", "where")
+
+Shapes = Mapping[str, jax.ShapeDtypeStruct]
+
+
+def pick(group: Mapping[str, Any], shapes: Shapes) -> list[str]:
+    """The paths for which all the group's selectors hold. `params` is a collection of paths."""
+    paths = list(shapes)
+    if "params" in group:
+        if strays := [path for path in group["params"] if path not in shapes]:
+            raise NfoptError(
+                f"Its params hold {some(strays)}, which the model's do not. Keep the model's "
+                f"nesting in the subtree. {nearest(strays[0], shapes)}"
+            )
+        paths = list(group["params"])
+        if not paths:
+            return paths
+    for key in ("match", "regex"):
+        if key in group:
+            found = matching(group[key], shapes, key)
+            paths = [path for path in paths if path in found]
+    for key in ("min_ndim", "max_ndim"):
+        if key in group:
+            Hyper(within="[0, inf)", kind="whole").check(key, group[key])
+    low, high = group.get("min_ndim", 0), group.get("max_ndim", float("inf"))
+    paths = [path for path in paths if low <= len(shapes[path].shape) <= high]
+    if "where" in group:
+        if not callable(group["where"]):
+            raise NfoptError(f"where must be a function of (path, array), got {group['where']!r}.")
+        paths = [path for path in paths if group["where"](path, shapes[path])]
+    if not paths:
+        given = ", ".join(f"{key}={group[key]!r}" for key in SELECTORS[1:] if key in group)
+        arrays = some(f"{path} {shape.shape}" for path, shape in shapes.items())
+        raise NfoptError(f"The selector picks nothing ({given}). The paths are {arrays}.")
+    return paths
+
+
+def matching(patterns: Any, paths: Collection[str], key: str = "match") -> set[str]:
+    """The paths that fit any of the globs, or regexes. Each pattern must fit some path."""
+    found: set[str] = set()
+    for pattern in patterns if isinstance(patterns, list | tuple) else [patterns]:
+        if key != "regex" and isinstance(pattern, str) and _is_exact(pattern) and pattern in paths:
+            found.add(pattern)
+            continue
+        fits = list(filter(_compile(pattern, key), paths))
+        if not fits:
+            raise NfoptError(
+                f"{key} {pattern!r} picks nothing: it must fit a whole path. "
+                + nearest(str(pattern), paths)
+            )
+        found.update(fits)
+    return found
+
+
+def exact_glob(path: str) -> str:
+    """The glob that fits `path` alone."""
+    return re.sub(r"[*?[]", r"[\g<0>]", path)
+
+
+def _is_exact(glob: str) -> bool:
+    return exact_glob(glob) == glob
+
+
+def _compile(pattern: Any, key: str) -> Callable[[str], object]:
+    if key == "regex" and isinstance(pattern, re.Pattern):
+        return pattern.fullmatch
+    if not isinstance(pattern, str):
+        raise NfoptError(f"{key} takes text or a list of texts, got {pattern!r}.")
+    try:
+        return re.compile(pattern if key == "regex" else fnmatch.translate(pattern)).fullmatch
+    except re.error as error:
+        raise NfoptError(
+            f"regex {pattern!r} is not valid: {error}. For a glob, use match."
+        ) from None

@@ -1,0 +1,84 @@
+"""Pytrees as flat dicts keyed by path, and back."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from nfopt.errors import NfoptError
+
+PyTree = Any
+Keys = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Flat:
+    """A pytree's leaves by path. `None` counts as a leaf."""
+
+    leaves: dict[str, Any]
+    keys: list[Keys]
+    treedef: Any
+
+    @classmethod
+    def of(cls, tree: PyTree) -> Self:
+        pairs, treedef = jax.tree_util.tree_flatten_with_path(tree, is_leaf=_is_leaf)
+        keys = [tuple(map(_key_name, key_path)) for key_path, _ in pairs]
+        leaves: dict[str, Any] = {}
+        for leaf_keys, (_, leaf) in zip(keys, pairs, strict=True):
+            path = "/".join(leaf_keys)
+            if path in leaves:
+                first = keys[list(leaves).index(path)]
+                raise NfoptError(
+                    f"Two leaves have the path {path!r}: {first} and {leaf_keys}. Rename one."
+                )
+            leaves[path] = leaf
+        return cls(leaves, keys, treedef)
+
+    def rebuild(self, changed: Mapping[str, Any]) -> PyTree:
+        """The tree in its own containers, with the leaves of `changed` swapped in."""
+        return self.treedef.unflatten(changed.get(path, leaf) for path, leaf in self.leaves.items())
+
+
+def _is_leaf(node: object) -> bool:
+    return node is None
+
+
+def _key_name(key: Any) -> str:
+    if type(key) is jax.tree_util.DictKey:
+        return str(key.key)
+    return jax.tree_util.keystr((key,), simple=True)
+
+
+def nest(entries: Iterable[tuple[Keys, Mapping[str, Any]]]) -> dict[str, Any]:
+    """Nested dicts with the items of each entry under its keys."""
+    root: dict[str, Any] = {}
+    for keys, entry in entries:
+        node = root
+        for key in keys:
+            node = node.setdefault(key, {})
+        node.update(entry)
+    return root
+
+
+def lookup(tree: Any, keys: Keys) -> Any:
+    """What nested mappings hold under `keys`, or `None`."""
+    for key in keys:
+        if not isinstance(tree, Mapping):
+            return None
+        tree = tree.get(key)
+    return tree
+
+
+def is_array(leaf: object) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
+
+
+def is_trainable(leaf: Any) -> bool:
+    return is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.inexact)
+
+
+def count_bytes(tree: PyTree) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))

@@ -1,0 +1,64 @@
+"""Editors cannot see signatures that are made at import, so a stub spells them out.
+
+After adding or changing a rule, write it again with `uv run tests/test_stub.py`.
+"""
+
+import inspect
+from dataclasses import MISSING
+from pathlib import Path
+
+from nfopt import optimizers
+from nfopt.hypers import declared
+from nfopt.shells import SHELLS
+
+STUB = Path(optimizers.__file__).with_suffix(".pyi")
+HEADER = """\
+# Generated from the rules by `uv run tests/test_stub.py`. Do not edit.
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, TypeAlias
+
+from jax.typing import ArrayLike
+
+from nfopt.optimizer import Optimizer
+
+_Number: TypeAlias = ArrayLike | Callable[[Any], ArrayLike]
+
+class _Builtin(Optimizer):
+    defaults: ClassVar[dict[str, Any]]
+    def create_buffers(self: Any, name: str, param: Any) -> dict[str, Any]: ...
+    def update_param(
+        self: Any, param: Any, grad: Any, state: dict[str, Any], opt_params: Mapping[str, Any]
+    ) -> tuple[Any, dict[str, Any]]: ...
+"""
+TYPES = {"number": "_Number", "flag": "bool", "whole": "int", "static": "Any"}
+
+
+def arguments(rule):
+    yield from ("self", "params: Any")
+    for name, hyper in declared(rule).items():
+        default = "" if hyper.default is MISSING else f" = {hyper.default!r}".replace("'", '"')
+        yield f"{name}: {TYPES[hyper.kind]}{' | None' * hyper.optional}{default}"
+    yield "*"
+    if "beta1" in declared(rule):
+        yield "betas: tuple[_Number | None, _Number | None] = ..."
+    yield "groups: Sequence[Mapping[str, Any]] | None = None"
+    yield "lr_scales: Mapping[str, float] | None = None"
+    yield "replicated: bool | None = None"
+
+
+def render():
+    lines = [HEADER]
+    for rule, cls in SHELLS.items():
+        summary = inspect.getdoc(rule).splitlines()[0]
+        lines += [f"class {cls.__name__}(_Builtin):", f'    """{summary}"""', "    def __init__("]
+        lines += [f"        {argument}," for argument in arguments(rule)]
+        lines += ["    ) -> None: ...", ""]
+    return "\n".join(lines)
+
+
+def test_the_stub_is_current():
+    assert STUB.read_text() == render(), "Run `uv run tests/test_stub.py`."
+
+
+if __name__ == "__main__":
+    STUB.write_text(render())
