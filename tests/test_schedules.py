@@ -1,0 +1,123 @@
+"""The schedules' values, at ordinary steps and at the edges of their phases."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import reference
+from reference import assert_close
+
+import nfopt
+
+pytestmark = pytest.mark.usefixtures("strict")
+
+ORDINARY = [
+    ("CosineDecay", (0.1, 0.5, 10)),
+    ("WarmupCosineDecay", (0.02, 0.1, 0.5, 12, 4)),
+    ("WarmupExpDecay", (0.02, 0.5, 4, 0.7, 3)),
+    ("WarmupStableDecay", (0.02, 0.1, 0.5, 12, 4, 5)),
+]
+FRACTIONAL = [
+    ("CosineDecay", (0.1, 0.5, 7.5)),
+    ("CosineDecay", (0.1, 0.5, 0.5)),
+    ("WarmupCosineDecay", (0.02, 0.1, 0.5, 11.25, 2.5)),
+    ("WarmupCosineDecay", (0.02, 0.1, 0.5, 1.25, 0.5)),
+    ("WarmupExpDecay", (0.02, 0.5, 2.5, 0.7, 1.5)),
+    ("WarmupExpDecay", (0.02, 0.5, 0.5, 0.9, 0.25)),
+    ("WarmupStableDecay", (0.02, 0.1, 0.5, 11.5, 2.5, 3.25)),
+    ("WarmupStableDecay", (0.02, 0.1, 0.5, 4.25, 0.5, 0.5)),
+]
+DEGENERATE = [
+    ("CosineDecay", (0.1, 0.5, 0)),
+    ("WarmupCosineDecay", (0.02, 0.1, 0.5, 8, 0)),
+    ("WarmupCosineDecay", (0.02, 0.1, 0.5, 8, 8)),
+    ("WarmupCosineDecay", (0.02, 0.1, 0.5, 0, 0)),
+    ("WarmupExpDecay", (0.02, 0.5, 0, 0.7, 3)),
+    ("WarmupExpDecay", (0.02, 0.5, 4, 0, 3)),
+    ("WarmupExpDecay", (0.02, 0.5, 4, 1, 3)),
+    ("WarmupExpDecay", (0, 1, 5000, 0.01, 1)),
+    ("WarmupStableDecay", (0.02, 0.1, 0.5, 8, 0, 3)),
+    ("WarmupStableDecay", (0.02, 0.1, 0.5, 8, 3, 0)),
+    ("WarmupStableDecay", (0.02, 0.1, 0.5, 8, 3, 5)),
+    ("WarmupStableDecay", (0.02, 0.1, 0.5, 0, 0, 0)),
+]
+
+
+def at_each(schedule, steps):
+    return jax.jit(jax.vmap(schedule))(np.asarray(steps))
+
+
+@pytest.mark.parametrize(("name", "arguments"), ORDINARY + FRACTIONAL + DEGENERATE, ids=str)
+def test_is_finite_and_follows_its_formula(name, arguments):
+    steps = [*range(20), 1000, 10**6, 2**31 - 1]
+    want = np.array([reference.SCHEDULES[name](itr, *arguments) for itr in steps])
+    assert_close(at_each(getattr(nfopt, name)(*arguments), steps), want, atol=2e-7)
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize(("name", "arguments"), ORDINARY, ids=str)
+def test_is_exact_between_whole_steps_in_float64(name, arguments):
+    steps = np.arange(0, 15, 0.25)
+    want = np.array([reference.SCHEDULES[name](itr, *arguments) for itr in steps])
+    assert_close(at_each(getattr(nfopt, name)(*arguments), steps), want, atol=1e-14)
+
+
+@pytest.mark.parametrize(("name", "arguments"), ORDINARY, ids=str)
+def test_takes_any_kind_of_number_eagerly(name, arguments):
+    schedule = getattr(nfopt, name)(*arguments)
+    assert isinstance(schedule, nfopt.Schedule)
+    for value in (2, 8):
+        want = reference.SCHEDULES[name](value, *arguments)
+        for kind in (int, float, np.int64, np.uint32, jnp.int32, jnp.float32):
+            assert_close(schedule(kind(value)), want, atol=2e-7)
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "values"),
+    [
+        ("CosineDecay", (1, 3, 2), [3, 2, 1, 1]),
+        ("WarmupCosineDecay", (0, 2, 4, 4, 2), [0, 2, 4, 3, 2, 2]),
+        ("WarmupExpDecay", (0, 8, 2, 0.5, 2), [0, 4, 8, 8, 4, 4, 2]),
+        ("WarmupStableDecay", (0, 1, 4, 7, 2, 3), [0, 2, 4, 4, 4, 3, 2, 1, 1]),
+    ],
+)
+def test_worked_values(name, arguments, values):
+    got = at_each(getattr(nfopt, name)(*arguments), range(len(values)))
+    assert_close(got, np.array(values), atol=1e-6)
+
+
+@pytest.mark.parametrize("interval", [3, 7, 41, 47, 55, 61, 97, 1251, 100_003])
+def test_decays_exactly_at_each_boundary_under_jit(interval):
+    """XLA divides by multiplying with the reciprocal, and in float32 41 * (1 / 41) is below 1."""
+    schedule = nfopt.WarmupExpDecay(0, 1, 5, decay_factor=0.5, decay_interval=interval)
+    decays = np.arange(1, 60)
+    boundaries = 5 + interval * decays
+    assert_close(at_each(schedule, boundaries - 1), 0.5 ** (decays - 1), atol=0, rtol=1e-5)
+    assert_close(at_each(schedule, boundaries), 0.5**decays, atol=0, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "culprit"),
+    [
+        ("WarmupCosineDecay", (0, 0, 1, 10, 11), "warmup_steps"),
+        ("WarmupStableDecay", (0, 0, 1, 10, 6, 5), "decay_steps"),
+        ("WarmupExpDecay", (0, 1, 2, 1.5, 3), "decay_factor"),
+        ("WarmupExpDecay", (0, 1, 2, -0.5, 3), "decay_factor"),
+        ("WarmupExpDecay", (0, 1, 2, 0.5, 0), "decay_interval"),
+        ("CosineDecay", (0, 1, -1), "num_steps"),
+        ("CosineDecay", (0, float("nan"), 10), "max_val"),
+    ],
+)
+def test_refuses_an_impossible_schedule(name, arguments, culprit):
+    with pytest.raises(ValueError, match=culprit):
+        getattr(nfopt, name)(*arguments)
+
+
+def test_step_shows_a_schedule_itr_or_else_the_count():
+    params, grads = {"w": np.float32([0])}, {"w": np.float32([-1])}
+    opt = nfopt.SGD(params, lr=nfopt.WarmupStableDecay(10, 0, 110, 200, 100, 0))
+    states, rates = opt.states(), []
+    for itr in (None, None, 50, 0, None):
+        moved, states = opt.step(params, grads, states, itr)
+        rates.append(moved["w"].item())
+    assert rates == pytest.approx([10, 11, 60, 10, 14])
