@@ -5,10 +5,25 @@ from nfopt.devices import broadcast, gather
 from nfopt.errors import NfoptError
 from nfopt.hypers import hyper
 from nfopt.optimizer import Hybrid, Optimizer
-from nfopt.optimizers import SGD, SGD_AGC, Adam, Adamax, AdamW, Fromage, RMSProp
+from nfopt.optimizers import (
+    EMA,
+    SAM,
+    SGD,
+    SGD_AGC,
+    Accumulate,
+    Adam,
+    Adamax,
+    AdamW,
+    ClipGlobalNorm,
+    Fromage,
+    Lookahead,
+    RMSProp,
+    SkipNonFinite,
+)
 from nfopt.registry import register
 from nfopt.rules.agc import compute_norm, unitwise_norm
 from nfopt.rules.base import Rule
+from nfopt.samsgd import SAMSGD
 from nfopt.schedules import (
     CosineDecay,
     Schedule,
@@ -16,21 +31,32 @@ from nfopt.schedules import (
     WarmupExpDecay,
     WarmupStableDecay,
 )
+from nfopt.train.body import TrainState
+from nfopt.train.step import TrainStep, make_train_step
 
 __all__ = [
+    "EMA",
+    "SAM",
+    "SAMSGD",
     "SGD",
     "SGD_AGC",
+    "Accumulate",
     "Adam",
     "AdamW",
     "Adamax",
+    "ClipGlobalNorm",
     "CosineDecay",
     "Fromage",
     "Hybrid",
+    "Lookahead",
     "NfoptError",
     "Optimizer",
     "RMSProp",
     "Rule",
     "Schedule",
+    "SkipNonFinite",
+    "TrainState",
+    "TrainStep",
     "WarmupCosineDecay",
     "WarmupExpDecay",
     "WarmupStableDecay",
@@ -39,6 +65,7 @@ __all__ = [
     "from_config",
     "gather",
     "hyper",
+    "make_train_step",
     "register",
     "unitwise_norm",
 ]

@@ -7,6 +7,7 @@ from typing import Any
 
 from nfopt.hypers import is_schedule
 from nfopt.layout import Layout
+from nfopt.plan import Layer
 from nfopt.schedules import BuiltinSchedule
 from nfopt.trees import count_bytes
 
@@ -31,13 +32,18 @@ def describe(layout: Layout) -> str:
         details.append([*_wrap(_settings(group.hypers)), *_wrap("paths: " + ", ".join(paths))])
     total = sum(math.prod(shape.shape) for shape in plan.model.shapes.values())
     rows.append(("total", "", f"{total:,}", f"{count_bytes(layout.tree):,}"))
-    details.append([])
+    details.append([line for layer in plan.layers for line in _wrap(_layer(layer))])
 
     w = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = []
     for (name, rule, count, memory), detail in zip(rows, details, strict=True):
         lines += [f"{name:<{w[0]}}  {rule:<{w[1]}}  {count:>{w[2]}}  {memory:>{w[3]}}", *detail]
     return "\n".join(lines)
+
+
+def _layer(layer: Layer) -> str:
+    own = "".join(f"; {name}: {_settings(values)}" for name, values in layer.groups.items())
+    return f"inside {layer.wrapper.__name__}({_settings(layer.hypers)}{own})"
 
 
 def _settings(values: Mapping[str, Any]) -> str:

@@ -65,13 +65,21 @@ def _uncommitted(array: jax.Array) -> jax.Array:
     return jnp.array(np.asarray(array))
 
 
+def _is_concrete(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
+
+
+def is_deleted(leaf: Any) -> bool:
+    """Whether the array has been donated."""
+    return _is_concrete(leaf) and leaf.is_deleted()
+
+
 def placement(leaf: Any) -> Sharding | None:
     """The sharding of an array that was placed on purpose."""
     if isinstance(leaf, jax.ShapeDtypeStruct):
         is_abstract = isinstance(getattr(leaf.sharding, "mesh", None), jax.sharding.AbstractMesh)
         return None if is_abstract else leaf.sharding
-    is_concrete = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
-    return leaf.sharding if is_concrete and leaf.committed else None
+    return leaf.sharding if _is_concrete(leaf) and leaf.committed else None
 
 
 def _is_split(leaf: Any) -> bool:

@@ -32,6 +32,13 @@ class Run:
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
 
+    def with_buffers(self, buffers: Mapping[str, Entry]) -> Self:
+        entries = {path: {**entry, **buffers.get(path, {})} for path, entry in self.entries.items()}
+        return self.replace(entries=entries)
+
+    def with_shared(self, **values: Any) -> Self:
+        return self.replace(shared={**self.shared, **values})
+
 
 def maths_dtype(array: Any) -> Any:
     return jnp.float64 if array.dtype == jnp.float64 else jnp.float32
@@ -101,8 +108,7 @@ def update(plan: Plan, values: Mapping[str, Hypers], run: Run) -> Run:
                 params[path], entries[path] = update_array(
                     label, params[path], run.grads[path], entries[path], plan.scales.get(path)
                 )
-    shared = {**run.shared, "count": run.shared["count"] + 1}
-    return run.replace(params=params, entries=entries, shared=shared)
+    return run.replace(params=params, entries=entries).with_shared(count=run.shared["count"] + 1)
 
 
 def _update_array(

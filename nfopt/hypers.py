@@ -73,6 +73,10 @@ class Hyper:
         elif self.kind == "number" or is_number(value):
             self.check_number(name, value)
 
+    def check_argument(self, name: str, value: Any) -> None:
+        """Checks a number given to `step`. Reading a device array would wait for the device."""
+        self.check_number(name, value, read=not isinstance(value, jax.Array))
+
     def check_number(self, name: str, value: Any, read: bool = True) -> None:
         """Raises unless `value` is one number, and in range if it can and may be `read`."""
         if not is_number(value):
@@ -99,6 +103,9 @@ class Hyper:
             ) from error
         if self.kind == "number" and getattr(result, "shape", None) != ():
             raise NfoptError(f"The schedule for {name} must return one number, got {result}.")
+
+
+NON_NEGATIVE = Hyper(within="[0, inf)")
 
 
 def hyper(

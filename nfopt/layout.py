@@ -14,6 +14,7 @@ from nfopt.engine import Entry
 from nfopt.errors import NfoptError, some
 from nfopt.params import RESERVED, shape_message
 from nfopt.plan import Plan
+from nfopt.registry import WRAPPERS
 from nfopt.trees import Flat, PyTree, lookup, nest
 
 States = dict[str, Any]
@@ -84,29 +85,51 @@ class Layout:
         return self.join(entries, _settle(self._fresh_shared(), _common(shardings)))
 
     def _fresh_entry(self, path: str, param: jax.Array) -> Entry:
-        return engine.init_entry(self.plan.group_of[path], path, param)
+        entry = engine.init_entry(self.plan.group_of[path], path, param)
+        if not self.plan.layers:
+            return entry
+        # Zeros, as in `states()`: wrappers take the weights that come into the first update.
+        added = self._wrapper_buffers(path, jnp.zeros_like(param))
+        for name in entry.keys() & added.keys():
+            raise NfoptError(f"The rule of {path!r} has a buffer {name!r}, as a wrapper does.")
+        return {**entry, **added}
+
+    def _wrapper_buffers(self, path: str, param: jax.Array) -> Entry:
+        group, buffers = self.plan.group_of[path].name, {}
+        for layer in self.plan.layers:
+            buffers.update(layer.wrapper(**layer.values(group)).init(engine.widen(param)))
+        return buffers
 
     def _fresh_shared(self) -> Entry:
-        return {"count": jnp.zeros((), jnp.int32)}
+        shared = {"count": jnp.zeros((), jnp.int32)}
+        for layer in self.plan.layers:
+            for group in (None, *layer.groups):
+                shared.update(layer.wrapper(**layer.values(group)).init_shared())
+        return shared
 
     def adopt(self, params: Mapping[str, Any], old: Mapping[str, Any]) -> States:
         """States of this layout, with all of `old` that still fits."""
         shardings = _placements(params)
-        entries, kept, made = {}, [], []
+        entries, carried = {}, {}
+        wrapper_names = {name for wrapper in WRAPPERS.values() for name in wrapper.buffers}
         for path, shapes in self.entries.items():
-            entry = self._entry_in(old, path)
-            if _fits(entry, shapes):
-                kept.append(path)
+            entry, added = self._entry_in(old, path), self._wrapper_buffers(path, params[path])
+            own = {name: shape for name, shape in shapes.items() if name not in added}
+            old_own = {n: x for n, x in entry.items() if n in own or n not in wrapper_names}
+            if _fits(old_own, own):
+                usable = {n: entry[n] for n in added if n in entry and _fits(entry[n], added[n])}
+                carried[path] = {**old_own, **usable}
+                entry = {**added, **carried[path]}
             else:
-                entry = self._fresh_entry(path, params[path])
-                made.append(path)
+                entry = {**self._fresh_entry(path, params[path]), **added}
             entries[path] = _settle(entry, shardings.get(path), params[path].shape)
-        old_shared = old.get(RESERVED, {})
-        shared = {name: old_shared.get(name, x) for name, x in self._fresh_shared().items()}
+        shared = {name: old[RESERVED].get(name, x) for name, x in self._fresh_shared().items()}
         states = self.join(entries, _settle(shared, _common(shardings)))
 
-        carried = Flat.of(self.join({path: entries[path] for path in kept}, shared)).leaves
-        dropped = [path for path in Flat.of(old).leaves if path not in carried]
+        kept, made = list(carried), [path for path in entries if path not in carried]
+        made += [f"{path}/{n}" for path in kept for n in entries[path] if n not in carried[path]]
+        left = Flat.of(self.join(carried, shared)).leaves
+        dropped = [path for path in Flat.of(old).leaves if path not in left]
         for verb, paths in (("kept", kept), ("made", made), ("dropped", dropped)):
             logger.info("adopt %s %d: %s", verb, len(paths), some(paths, most=20))
         return states

@@ -134,7 +134,8 @@ def upgrade_states(layout: Layout, states: Any) -> Any:
         for name, shape in _without_step(layout.entries[path]).items():
             if hasattr(shape, "dtype") and name in target:
                 target[name] = jnp.asarray(target[name], shape.dtype)
-    return {**upgraded, RESERVED: {"count": jnp.max(jnp.stack(steps), axis=0)}}
+    shared = {name: jnp.zeros(lead, shape.dtype) for name, shape in layout.shared.items()}
+    return {**upgraded, RESERVED: {**shared, "count": jnp.max(jnp.stack(steps), axis=0)}}
 
 
 def _has_float_step(entry: Mapping[str, Any]) -> bool:

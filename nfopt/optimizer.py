@@ -1,7 +1,6 @@
 """The optimizer that users hold: a thin shell around a plan."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import MISSING
+from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, ClassVar
 
@@ -9,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from nfopt import devices as device_axis
-from nfopt import engine, layout, nfnets
+from nfopt import engine, layout, nfnets, stack
 from nfopt import overrides as overriding
 from nfopt.config.write import write_config
 from nfopt.describe import describe
@@ -40,6 +39,7 @@ class Optimizer:
     _rule: ClassVar[type[Rule] | None] = None
     _stepper: Stepper
     _held: States | None
+    _plugged_in = False
 
     def __init__(
         self,
@@ -72,8 +72,21 @@ class Optimizer:
     def _layout(self) -> layout.Layout:
         return self._stepper.layout
 
-    def _select(self, what: str, tree: Flat) -> dict[str, Any]:
-        return select(what, tree, self._plan.model, self._plan.trained)
+    def _select(self, what: str, tree: Flat, lead: tuple[int, ...] = ()) -> dict[str, Any]:
+        return select(what, tree, self._plan.model, self._plan.trained, lead)
+
+    def _checked(self, params: Flat, states: States) -> dict[str, Any]:
+        """The trained params, once they and `states` are checked. Both may have a device axis."""
+        lead = layout.device_axis(states)
+        self._layout.check(states, lead)
+        return self._select("parameter", params, lead)
+
+    def _shared(self, states: States) -> dict[str, Any]:
+        """The whole-tree values, without a device axis."""
+        states = nfnets.upgrade_states(self._layout, states)
+        lead = layout.device_axis(states)
+        self._layout.check(states, lead)
+        return device_axis.gather(states[RESERVED]) if lead else states[RESERVED]
 
     # Pure functions of their arguments.
 
@@ -89,6 +102,8 @@ class Optimizer:
         itr: Any = None,
         *,
         overrides: Mapping[str, Any] | None = None,
+        grad_fn: Callable[[PyTree], PyTree] | None = None,
+        weight: Any = None,
     ) -> tuple[PyTree, States]:
         """Makes one update, and returns the new `(params, states)`. Changes no argument.
 
@@ -101,6 +116,8 @@ class Optimizer:
             overrides: Numbers that replace hyperparameters without recompiling: `{"lr": x}` for
                 every group that has it, `{"head": {"lr": x}}` for one. `"lr_scale"` multiplies
                 the scheduled rate.
+            grad_fn: For `SAM`: returns the gradients at other params, for the same batch.
+            weight: For `Accumulate`: the weight of these gradients in the mean.
         """
         tree = Flat.of(params)
         trained = self._select("parameter", tree)
@@ -108,7 +125,19 @@ class Optimizer:
         states = nfnets.upgrade_states(self._layout, states)
         self._layout.check(states)
         run = engine.Run(trained, gradients, *self._layout.split(states))
-        run = self._stepper(run, itr, overriding.resolve(self._plan, overrides))
+        changes = overriding.resolve(self._plan, overrides)
+        keywords: dict[str, Any] = {"grad_fn": grad_fn, "weight": weight}
+        keywords = {name: value for name, value in keywords.items() if value is not None}
+        stack.check_keywords(self._plan, keywords)
+        if grad_fn is not None:
+            del keywords["grad_fn"]
+            nearby = tree.rebuild(
+                self._stepper(run, itr, changes, keywords, params_only=True).params
+            )
+            second = grad_fn(nearby)
+            with located("What grad_fn returned"):
+                keywords["grad_fn"] = self._select("gradient", Flat.of(second))
+        run = self._stepper(run, itr, changes, keywords)
         return tree.rebuild(run.params), self._layout.join(run.entries, run.shared)
 
     def adopt(self, params: PyTree, old_states: States) -> States:
@@ -144,10 +173,12 @@ class Optimizer:
     def metrics(
         self, states: States, itr: Any = None, *, overrides: Mapping[str, Any] | None = None
     ) -> dict[str, jax.Array]:
-        """Scalars for a logger: `lr/<group>`, the rate that `step` would use. Safe under jit."""
-        shared = nfnets.upgrade_states(self._layout, states)[RESERVED]
-        if layout.device_axis({RESERVED: shared}):
-            shared = device_axis.gather(shared)
+        """Scalars for a logger, safe under jit.
+
+        `lr/<group>` is the rate that `step` would use with these arguments. `SkipNonFinite` adds
+        `skipped_steps`.
+        """
+        shared = self._shared(states)
         itr = shared["count"] if itr is None else itr
         changes = overriding.resolve(self._plan, overrides)
         metrics = {}
@@ -155,11 +186,22 @@ class Optimizer:
             lr = engine.group_values(group, itr, changes.get(group.name, {})).get("lr")
             if lr is not None:
                 metrics[f"lr/{group.name}"] = jnp.asarray(lr, float)
+        for layer in self._plan.layers:
+            metrics.update(layer.wrapper(**layer.hypers).metrics(shared))
         return metrics
 
     def eval_params(self, params: PyTree, states: States) -> PyTree:
-        """The weights to evaluate."""
-        return params
+        """The weights to evaluate: the EMA, else Lookahead's slow weights, else `params`."""
+        layer = self._plan.layer("ema") or self._plan.layer("lookahead")
+        if layer is None:
+            return params
+        tree = Flat.of(params)
+        weights = self._checked(tree, states)
+        entries, shared = self._layout.split(states)
+        for path, param in weights.items():
+            wrapper = layer.wrapper(**layer.values(self._plan.group_of[path].name))
+            weights[path] = engine.cast_like(wrapper.weights(param, entries[path], shared), param)
+        return tree.rebuild(weights)
 
     # The holder, for loops that keep the states in the optimizer.
 
@@ -170,8 +212,7 @@ class Optimizer:
             if isinstance(states[RESERVED]["count"], jax.core.Tracer):
                 return states
             self._held = states
-        count = self._held[RESERVED]["count"]
-        if not isinstance(count, jax.core.Tracer) and getattr(count, "is_deleted", bool)():
+        if device_axis.is_deleted(self._held[RESERVED]["count"]):
             raise NfoptError(
                 "The held states were donated to a step, which deleted them. Pass what the step "
                 "returned to opt.plugin(states), or make fresh ones with opt.init(params)."
@@ -182,7 +223,7 @@ class Optimizer:
         """Checks the paths and shapes of `states` and holds them. They may have a device axis."""
         upgraded = nfnets.upgrade_states(self._layout, states)
         self._layout.check(upgraded, layout.device_axis(upgraded))
-        self._held = self._replicate(upgraded)
+        self._held, self._plugged_in = self._replicate(upgraded), True
 
     def _replicate(self, states: States) -> States:
         replicas = self._plan.model.replicas
@@ -227,10 +268,7 @@ class Optimizer:
     @property
     def _hyperparameters(self) -> Mapping[str, Any]:
         """The top level's values as given. NFNets' training loop reads this."""
-        plan = self._plan
-        known = declared(plan.rule) if plan.rule else {}
-        values = {name: plan.top.get(name, hyper.default) for name, hyper in known.items()}
-        return MappingProxyType({name: x for name, x in values.items() if x is not MISSING})
+        return MappingProxyType(self._plan.top_values())
 
     def __getattr__(self, name: str) -> Any:
         if "_stepper" in vars(self) and not name.startswith("_"):
@@ -247,16 +285,11 @@ class Optimizer:
         if "_stepper" not in vars(self) or name.startswith("_") or hasattr(type(self), name):
             return super().__setattr__(name, value)
         rule = self._plan.rule
-        is_hyper = rule is not None and (name in declared(rule) or name == "betas")
+        is_hyper = name in (*self._hyperparameters, *(declared(rule) if rule else ()), "betas")
         if not is_hyper and not type(self).__module__.startswith("nfopt."):
             return super().__setattr__(name, value)  # A subclass's own attribute.
         with located(f"opt.{name} = {value!r}"):
-            if rule is None:
-                raise NfoptError(
-                    "This optimizer has no top-level hyperparameters: each group has its own. "
-                    f"Pass overrides={{{name!r}: value}} to step."
-                )
-            return self._stepper.set({name: value})
+            return self._stepper.set(name, value)
 
     def describe(self) -> str:
         """A table of the groups: rule, hyperparameters, paths, parameter count and state bytes."""

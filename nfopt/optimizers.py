@@ -1,8 +1,10 @@
 """The optimizer classes. Editors read their signatures from the generated `optimizers.pyi`."""
 
+from nfopt import wrappers
 from nfopt.optimizer import Optimizer
 from nfopt.rules import adam, adamax, agc, fromage, rmsprop, sgd
-from nfopt.shells import shell
+from nfopt.shells import shell, wrapper_shell
+from nfopt.wrapped import Wrapped
 
 
 @shell(sgd.SGD)
@@ -31,3 +33,27 @@ class RMSProp(Optimizer): ...
 
 @shell(fromage.Fromage)
 class Fromage(Optimizer): ...
+
+
+@wrapper_shell(wrappers.SAM)
+class SAM(Wrapped): ...
+
+
+@wrapper_shell(wrappers.SkipNonFinite)
+class SkipNonFinite(Wrapped): ...
+
+
+@wrapper_shell(wrappers.Accumulate)
+class Accumulate(Wrapped): ...
+
+
+@wrapper_shell(wrappers.ClipGlobalNorm)
+class ClipGlobalNorm(Wrapped): ...
+
+
+@wrapper_shell(wrappers.EMA)
+class EMA(Wrapped): ...
+
+
+@wrapper_shell(wrappers.Lookahead)
+class Lookahead(Wrapped): ...

@@ -5,6 +5,7 @@ from typing import Any, ClassVar, TypeAlias
 from jax.typing import ArrayLike
 
 from nfopt.optimizer import Optimizer
+from nfopt.wrapped import Wrapped
 
 _Number: TypeAlias = ArrayLike | Callable[[Any], ArrayLike]
 
@@ -133,4 +134,59 @@ class Fromage(_Builtin):
         groups: Sequence[Mapping[str, Any]] | None = None,
         lr_scales: Mapping[str, float] | None = None,
         replicated: bool | None = None,
+    ) -> None: ...
+
+class SAM(Wrapped):
+    """Sharpness-aware minimization: steps with the gradient at a nearby, worse point."""
+    def __init__(
+        self,
+        opt: Optimizer,
+        rho: _Number = 0.05,
+        adaptive: bool = False,
+        *,
+        groups: Mapping[str, Mapping[str, Any]] | None = None,
+    ) -> None: ...
+
+class SkipNonFinite(Wrapped):
+    """Skips every step whose gradients hold a NaN or an infinity."""
+    def __init__(
+        self,
+        opt: Optimizer,
+    ) -> None: ...
+
+class Accumulate(Wrapped):
+    """Updates at every k-th call, with the mean of the k gradients."""
+    def __init__(
+        self,
+        opt: Optimizer,
+        k: int,
+    ) -> None: ...
+
+class ClipGlobalNorm(Wrapped):
+    """Scales the gradients down so that their joint norm is at most `max_norm`."""
+    def __init__(
+        self,
+        opt: Optimizer,
+        max_norm: _Number,
+    ) -> None: ...
+
+class EMA(Wrapped):
+    """Keeps an exponential moving average of the weights, which `eval_params` returns."""
+    def __init__(
+        self,
+        opt: Optimizer,
+        decay: _Number,
+        warmup: bool = False,
+    ) -> None: ...
+
+class Lookahead(Wrapped):
+    """Pulls the weights back towards a slow copy after every k-th update."""
+    def __init__(
+        self,
+        opt: Optimizer,
+        alpha: _Number = 0.5,
+        k: int = 6,
+        init_slow: Any = "start",
+        *,
+        groups: Mapping[str, Mapping[str, Any]] | None = None,
     ) -> None: ...

@@ -1,19 +1,30 @@
-"""Sorting the `overrides` of a step by group."""
+"""Sorting the `overrides` of a step by group and wrapper."""
 
 from collections.abc import Mapping
-from typing import Any
-
-import jax
+from typing import Any, NamedTuple
 
 from nfopt.errors import NfoptError, located, suggest
-from nfopt.hypers import Hyper, declared, split_betas
-from nfopt.plan import FACTOR, Group, Plan
+from nfopt.hypers import NON_NEGATIVE, Hyper, Hypers, declared, split_betas
+from nfopt.plan import Group, Plan
 
-Changes = dict[str, dict[str, Any]]  # group name -> hyperparameter -> value
+Changes = dict[str, dict[str, Any]]  # a group's name or a wrapper's scope -> name -> value
+
+
+class _Target(NamedTuple):
+    scope: str
+    cls: Any
+    values: Hypers
+
+    def offer(self) -> dict[str, Hyper]:
+        """What can be overridden here."""
+        offer = {
+            n: hyper for n, hyper in declared(self.cls).items() if hyper.varies(self.values[n])
+        }
+        return {**offer, "lr_scale": NON_NEGATIVE} if "lr" in offer else offer
 
 
 def resolve(plan: Plan, overrides: Any) -> Changes:
-    """What `overrides` changes in each group. A group's own entry wins."""
+    """What `overrides` changes where. A group's own entry wins."""
     if overrides is None:
         return {}
     if not isinstance(overrides, Mapping):
@@ -22,7 +33,7 @@ def resolve(plan: Plan, overrides: Any) -> Changes:
     changes: Changes = {}
     with located("overrides"):
         general = {key: value for key, value in overrides.items() if key not in groups}
-        _spread(general, plan.active, changes, [group.name for group in plan.active])
+        _spread(general, plan, plan.active, changes, everywhere=True)
     for name, entry in overrides.items():
         if name in groups:
             with located(f"overrides for group {name!r}"):
@@ -30,35 +41,37 @@ def resolve(plan: Plan, overrides: Any) -> Changes:
                     raise NfoptError(f"Give a mapping such as {{'lr': 0.1}}, not {entry!r}.")
                 if groups[name] not in plan.active:
                     raise NfoptError("It is frozen or empty, so it has nothing to override.")
-                _spread(entry, [groups[name]], changes, [])
+                _spread(entry, plan, [groups[name]], changes, everywhere=False)
     return changes
 
 
 def _spread(
-    entries: Mapping[str, Any], groups: list[Group], changes: Changes, other_keys: list[str]
+    entries: Hypers, plan: Plan, groups: list[Group], changes: Changes, everywhere: bool
 ) -> None:
+    """Gives each entry to the rules that have its name, or else to the wrappers that do."""
     if not entries:
         return
-    offers = {group.name: _overridable(group) for group in groups}
-    known = {name: None for offer in offers.values() for name in offer}
+    rules = [_Target(group.name, group.rule, group.hypers) for group in groups]
+    wrappers = []
+    for layer in plan.layers:
+        names = [group.name for group in groups] if layer.wrapper.per_group else [None] * everywhere
+        wrappers += [_Target(layer.scope(n), layer.wrapper, layer.values(n)) for n in names]
+    offers = [{target.scope: target.offer() for target in tier} for tier in (rules, wrappers)]
+    known = {name: None for tier in offers for offer in tier.values() for name in offer}
     for name, value in split_betas(entries, known).items():
         if name not in known:
-            raise NfoptError(_why_not(name, groups, [*known, *other_keys]))
-        for group_name, offer in offers.items():
+            others = [group.name for group in groups] if everywhere else []
+            raise NfoptError(_why_not(name, rules + wrappers, [*known, *others]))
+        tier = next(tier for tier in offers if any(name in offer for offer in tier.values()))
+        for scope, offer in tier.items():
             if name in offer:
-                # Reading a device array's value would wait for the device.
-                offer[name].check_number(name, value, read=not isinstance(value, jax.Array))
-                changes.setdefault(group_name, {})[name] = value
+                offer[name].check_argument(name, value)
+                changes.setdefault(scope, {})[name] = value
 
 
-def _overridable(group: Group) -> dict[str, Hyper]:
-    offer = {n: hyper for n, hyper in declared(group.rule).items() if hyper.varies(group.hypers[n])}
-    return {**offer, "lr_scale": FACTOR} if "lr" in offer else offer
-
-
-def _why_not(name: str, groups: list[Group], known: list[str]) -> str:
-    for group in groups:
-        if hyper := declared(group.rule).get(name):
+def _why_not(name: str, targets: list[_Target], known: list[str]) -> str:
+    for target in targets:
+        if hyper := declared(target.cls).get(name):
             if hyper.kind == "number":
                 return (
                     f"{name!r} is switched off (None), so it is not in use. Build the optimizer "

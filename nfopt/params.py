@@ -32,7 +32,7 @@ def read_params(
     groups = [] if groups is None else groups
     if not isinstance(groups, list | tuple) or not all(isinstance(g, Mapping) for g in groups):
         raise NfoptError(f"groups must be a list of mappings, got {groups!r}.")
-    as_groups = _is_group_list(params)
+    as_groups = is_group_list(params)
     if as_groups and groups:
         raise NfoptError("The params are already a list of groups. Put every group in that list.")
     specs = [dict(group) for group in (params if as_groups else groups)]
@@ -53,7 +53,7 @@ def read_params(
     return _model(list(subtrees.values()) if as_groups else [Flat.of(params)], replicated), specs
 
 
-def _is_group_list(params: PyTree) -> bool:
+def is_group_list(params: PyTree) -> bool:
     if not isinstance(params, list) or not all(isinstance(item, Mapping) for item in params):
         return False
     lacking = [i for i, item in enumerate(params) if "params" not in item]
@@ -96,7 +96,11 @@ def _model(trees: Sequence[Flat], replicated: bool | None) -> Model:
 
 
 def select(
-    what: str, tree: Flat, model: Model, trained: Mapping[str, jax.ShapeDtypeStruct]
+    what: str,
+    tree: Flat,
+    model: Model,
+    trained: Mapping[str, jax.ShapeDtypeStruct],
+    lead: tuple[int, ...],
 ) -> dict[str, Any]:
     """The leaves of a "parameter" or "gradient" tree at the trained paths, checked.
 
@@ -115,8 +119,8 @@ def select(
                 "tree like the params that the optimizer was built with."
                 + (f" {nearest(path, strays)}" if strays else "")
             )
-        if jnp.shape(leaf) != expected.shape:
-            raise NfoptError(shape_message(f"{what} at {path!r}", jnp.shape(leaf), expected.shape))
+        if jnp.shape(leaf) != (shape := lead + expected.shape):
+            raise NfoptError(shape_message(f"{what} at {path!r}", jnp.shape(leaf), shape))
         if not jnp.issubdtype(jnp.result_type(leaf), jnp.floating):
             raise NfoptError(
                 f"The {what} at {path!r} has dtype {jnp.result_type(leaf)}; it must be a real "

@@ -11,15 +11,14 @@ import jax
 from nfopt import hypers, selectors
 from nfopt.errors import NfoptError, located, nearest, some, suggest
 from nfopt.hypers import Hyper, Hypers, declared
-from nfopt.params import Model
-from nfopt.registry import RULES, find_rule
+from nfopt.params import RESERVED, Model
+from nfopt.registry import RULES, WRAPPERS, find_rule
 from nfopt.rules.base import Rule
 from nfopt.selectors import SELECTORS
 
 DEFAULT = "default"  # the name of the group that the top level makes
 GROUP_KEYS = ("name", "opt", "frozen", *SELECTORS)
 TOP_KEYS = ("opt", "groups", "lr_scales")
-FACTOR = Hyper(within="[0, inf)")
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +38,22 @@ class Group:
 
 
 @dataclass(frozen=True, eq=False)
+class Layer:
+    """A wrapper and its hyperparameters."""
+
+    wrapper: Any
+    hypers: Hypers
+    groups: Mapping[str, Hypers]  # the values that groups have of their own
+
+    def values(self, group: str | None) -> Hypers:
+        return {**self.hypers, **self.groups.get(group or "", {})}
+
+    def scope(self, group: str | None) -> str:
+        """The key of its overrides, which no group's name can be."""
+        return f"{RESERVED}/{self.wrapper.key}/{group if self.wrapper.per_group else ''}"
+
+
+@dataclass(frozen=True, eq=False)
 class Plan:
     """Built and checked once, from shapes alone."""
 
@@ -48,6 +63,7 @@ class Plan:
     groups: tuple[Group, ...]
     lr_scales: Mapping[str, Any]
     scales: Mapping[str, Any]  # by path, the product of its lr_scales
+    layers: tuple[Layer, ...] = ()  # outermost first
 
     @functools.cached_property
     def group_of(self) -> dict[str, Group]:
@@ -68,10 +84,32 @@ class Plan:
             raise NfoptError(f"No parameter has the path {path!r}. {nearest(path, self.group_of)}")
         return self.group_of[path]
 
-    def with_top(self, changes: Hypers) -> Self:
-        """This plan with other top-level hyperparameters."""
-        assert self.rule is not None
-        top = {**self.top, **hypers.check_all(self.rule, changes)}
+    def layer(self, key: str) -> Layer | None:
+        return next((layer for layer in self.layers if layer.wrapper.key == key), None)
+
+    def top_values(self) -> dict[str, Any]:
+        """The top-level hyperparameters, as given or by default. A rule's hide a wrapper's."""
+        values = {name: x for layer in self.layers[::-1] for name, x in layer.hypers.items()}
+        for name, hyper in declared(self.rule).items() if self.rule else ():
+            if name in self.top or hyper.default is not dataclasses.MISSING:
+                values[name] = self.top.get(name, hyper.default)
+        return values
+
+    def with_top(self, name: str, value: Any) -> Self:
+        """This plan with another value for one top-level hyperparameter."""
+        if not (self.rule and name in declared(self.rule)):
+            for index, layer in enumerate(self.layers):
+                if name in layer.hypers:
+                    values = {**layer.hypers, **hypers.check_all(layer.wrapper, {name: value})}
+                    layers = list(self.layers)
+                    layers[index] = dataclasses.replace(layer, hypers=values)
+                    return dataclasses.replace(self, layers=tuple(layers))
+        if self.rule is None:
+            raise NfoptError(
+                f"This optimizer has no top-level {name}: each group has its own values. Pass "
+                f"overrides={{{name!r}: value}} to step."
+            )
+        top = {**self.top, **hypers.check_all(self.rule, {name: value}, self.top_values())}
         groups = tuple(_complete(group, top) for group in self.groups)
         return dataclasses.replace(self, top=top, groups=groups)
 
@@ -83,10 +121,11 @@ def build_plan(
     top = dict(top)
     with located("Top level"):
         rule = find_rule(top.pop("opt", None))
+        _refuse_wrappers(top)
         if rule:
-            top = hypers.check_all(rule, top, TOP_KEYS)
+            top = hypers.check_all(rule, top, (*TOP_KEYS, *WRAPPERS))
         elif top:
-            _refuse_without_rule(top, TOP_KEYS)
+            _refuse_without_rule(top, (*TOP_KEYS, *WRAPPERS))
 
     groups: list[Group] = []
     taken: dict[str, str] = {}
@@ -135,6 +174,7 @@ def _group(
 ) -> Group:
     selector = {key: spec[key] for key in SELECTORS if key in spec}
     own = {key: value for key, value in spec.items() if key not in GROUP_KEYS}
+    _refuse_wrappers(own)
     Hyper(kind="flag").check("frozen", spec.get("frozen"))
     if spec.get("frozen"):
         if unused := [key for key in ("opt", *own) if spec.get(key) is not None]:
@@ -161,6 +201,14 @@ def _complete(group: Group, top: Hypers) -> Group:
     return dataclasses.replace(group, hypers=values)
 
 
+def _refuse_wrappers(given: Hypers) -> None:
+    for key in given.keys() & WRAPPERS.keys():
+        raise NfoptError(
+            f"{key!r} wraps a whole optimizer. Put it at the top level of a config, or use "
+            f"nfopt.{WRAPPERS[key].__name__}(opt, ...)."
+        )
+
+
 def _refuse_without_rule(given: Hypers, known: Sequence[str]) -> None:
     key, value = next(iter(given.items()))
     if any(key in declared(rule) for rule in RULES.values()):
@@ -172,7 +220,7 @@ def _refuse_without_rule(given: Hypers, known: Sequence[str]) -> None:
 
 def _check_names(groups: Sequence[Group]) -> None:
     """Names are keys of `overrides`, so they must be distinct from all its other keys."""
-    rules = {*RULES.values(), *(group.rule for group in groups if group.rule)}
+    rules = {*RULES.values(), *WRAPPERS.values(), *(group.rule for group in groups if group.rule)}
     reserved = {"lr_scale", "betas", *(name for rule in rules for name in declared(rule))}
     seen: set[str] = set()
     for group in groups:
@@ -201,7 +249,7 @@ def _scales(lr_scales: Any, groups: Sequence[Group]) -> dict[str, Any]:
     group_of = {path: group for group in groups for path in group.paths}
     scales: dict[str, Any] = {}
     for glob, factor in lr_scales.items():
-        FACTOR.check_number(f"the factor for {glob!r}", factor)
+        hypers.NON_NEGATIVE.check_number(f"the factor for {glob!r}", factor)
         for path in sorted(selectors.matching(glob, group_of, "glob")):
             group = group_of[path]
             if group.rule and group.hypers.get("lr") is None:

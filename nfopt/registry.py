@@ -1,4 +1,4 @@
-"""The rules that a config can name."""
+"""The rules and wrappers that a config can name."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -8,6 +8,7 @@ from nfopt.errors import NfoptError, suggest
 from nfopt.rules.base import Rule
 
 RULES: dict[str, type[Rule]] = {}
+WRAPPERS: dict[str, Any] = {}  # by config key
 
 R = TypeVar("R", bound=type[Rule])
 T = TypeVar("T")

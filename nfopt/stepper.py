@@ -2,18 +2,19 @@
 
 import functools
 import warnings
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from nfopt import engine, hypers
+from nfopt import hypers, stack
 from nfopt.engine import Run
 from nfopt.errors import NfoptError
 from nfopt.hypers import Hypers, declared
 from nfopt.layout import Layout
 from nfopt.overrides import Changes
-from nfopt.plan import Plan
+from nfopt.plan import Layer, Plan
 
 
 class Stepper:
@@ -22,6 +23,7 @@ class Stepper:
     def __init__(self, plan: Plan) -> None:
         self.layout = Layout(plan)
         self.traced = False  # whether the caller's compiled code holds the plan
+        self.wrapped = False  # whether another optimizer has been built on the plan
         self._compiled: Any = None
         # Top-level numbers that were set later. They are arguments of the compiled step, so that
         # setting one at every step of an eager loop does not compile every step.
@@ -34,54 +36,73 @@ class Stepper:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_compiled": None, "traced": False}
 
-    def __call__(self, run: Run, itr: Any, changes: Changes) -> Run:
+    def __call__(
+        self,
+        run: Run,
+        itr: Any,
+        changes: Changes,
+        keywords: Mapping[str, Any],
+        layers: Sequence[Layer] | None = None,
+        params_only: bool = False,
+    ) -> Run:
+        """Runs the plan's wrappers, or just `layers`, and the engine."""
         if itr is not None and not hypers.is_number(itr):
             axis = " It seems to carry a device axis." if jnp.ndim(itr) == 1 else ""
             raise NfoptError(f"itr must be one number, the step count from 0, got {itr!r}.{axis}")
         self.traced = self.traced or isinstance(jax.lax.full((), 0), jax.core.Tracer)
         if self._compiled is None:
-            self._compiled = jax.jit(functools.partial(_step, self.plan))
-        return self._compiled(run, itr, changes, self._live)
+            self._compiled = jax.jit(functools.partial(_step, self.plan), static_argnums=(0, 1))
+        layers = self.plan.layers if layers is None else tuple(layers)
+        return self._compiled(layers, params_only, run, itr, changes, dict(keywords), self._live)
 
-    def set(self, given: Hypers) -> None:
-        """Swaps in a plan with other top-level hyperparameters."""
-        old, layout = self.plan, Layout(self.plan.with_top(given))
-        for path, entry in layout.entries.items():
-            if entry != self.layout.entries[path]:
+    def set(self, name: str, value: Any) -> None:
+        """Swaps in a plan with another value for a top-level hyperparameter."""
+        old, layout = self.plan, Layout(self.plan.with_top(name, value))
+        for path, entry in {**layout.entries, "_nfopt": layout.shared}.items():
+            before = self.layout.entries.get(path, self.layout.shared)
+            if entry != before:
                 raise NfoptError(
-                    f"That would change the buffers of {path!r} from "
-                    f"{sorted(self.layout.entries[path])} to {sorted(entry)}. Build a new "
-                    "optimizer, and carry the states over with adopt."
+                    f"That would change the buffers of {path!r} from {sorted(before)} to "
+                    f"{sorted(entry)}. Build a new optimizer, and carry the states over with adopt."
                 )
         self.layout = layout
-        for name, value in hypers.split_betas(given, declared(old.rule)).items():
-            heirs = [group for group in old.active if group.takes_from_top(name)]
-            hyper = declared(old.rule)[name]
-            was_number = all(hyper.varies(group.hypers[name]) for group in heirs)
-            if hyper.kind == "number" and was_number and hypers.is_number(value):
-                self._live[name] = value
-            else:
-                self._live.pop(name, None)
-                self._compiled = None
-            if not heirs:
-                _warn(f"No group inherits {name} from the top level, so setting it does nothing.")
-            elif self.traced:
-                _warn(
-                    f"step has been traced, and compiled code keeps the old {name}. To change it "
-                    f"without recompiling, pass overrides={{{name!r}: value}} to step."
-                )
+        heirs = [group for group in old.active if group.takes_from_top(name)]
+        hyper = declared(old.rule).get(name) if heirs else None
+        was_number = hyper and all(hyper.varies(group.hypers[name]) for group in heirs)
+        if hyper and hyper.kind == "number" and was_number and hypers.is_number(value):
+            self._live[name] = value
+        else:
+            self._live, self._compiled = {}, None
+
+        if not heirs and name != "betas" and layout.plan.layers == old.layers:
+            _warn(f"No group inherits {name} from the top level, so setting it does nothing.")
+        elif self.wrapped:
+            _warn(f"A wrapper of this optimizer keeps the old {name}. Set it on the wrapper.")
+        elif self.traced:
+            _warn(
+                f"step has been traced, and compiled code keeps the old {name}. To change it "
+                f"without recompiling, pass overrides={{{name!r}: value}} to step."
+            )
 
 
 def _warn(message: str) -> None:
     warnings.warn(message, stacklevel=4)
 
 
-def _step(plan: Plan, run: Run, itr: Any, changes: Changes, live: Hypers) -> Run:
-    itr = run.shared["count"] if itr is None else itr
-    values = {}
+def _step(
+    plan: Plan,
+    layers: Sequence[Layer],
+    params_only: bool,
+    run: Run,
+    itr: Any,
+    changes: Changes,
+    keywords: Mapping[str, Any],
+    live: Hypers,
+) -> Run:
+    changes = dict(changes)
     for group in plan.active:
         inherited = {name: value for name, value in live.items() if group.takes_from_top(name)}
-        values[group.name] = engine.group_values(
-            group, itr, {**inherited, **changes.get(group.name, {})}
-        )
-    return engine.update(plan, values, run).replace(grads={})
+        changes[group.name] = {**inherited, **changes.get(group.name, {})}
+    itr = run.shared["count"] if itr is None else itr
+    run = stack.run_stack(plan, layers, run, itr, changes, keywords)
+    return Run(run.params, {}, {}, {}) if params_only else run.replace(grads={})

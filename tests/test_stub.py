@@ -3,13 +3,12 @@
 After adding or changing a rule, write it again with `uv run tests/test_stub.py`.
 """
 
-import inspect
 from dataclasses import MISSING
 from pathlib import Path
 
 from nfopt import optimizers
 from nfopt.hypers import declared
-from nfopt.shells import SHELLS
+from nfopt.shells import SHELLS, WRAPPER_SHELLS
 
 STUB = Path(optimizers.__file__).with_suffix(".pyi")
 HEADER = """\
@@ -20,6 +19,7 @@ from typing import Any, ClassVar, TypeAlias
 from jax.typing import ArrayLike
 
 from nfopt.optimizer import Optimizer
+from nfopt.wrapped import Wrapped
 
 _Number: TypeAlias = ArrayLike | Callable[[Any], ArrayLike]
 
@@ -33,12 +33,20 @@ class _Builtin(Optimizer):
 TYPES = {"number": "_Number", "flag": "bool", "whole": "int", "static": "Any"}
 
 
-def arguments(rule):
-    yield from ("self", "params: Any")
-    for name, hyper in declared(rule).items():
+def hyperparameters(cls):
+    for name, hyper in declared(cls).items():
         default = "" if hyper.default is MISSING else f" = {hyper.default!r}".replace("'", '"')
         yield f"{name}: {TYPES[hyper.kind]}{' | None' * hyper.optional}{default}"
-    yield "*"
+
+
+def wrapper_arguments(wrapper):
+    yield from ("self", "opt: Optimizer", *hyperparameters(wrapper))
+    if wrapper.per_group:
+        yield from ("*", "groups: Mapping[str, Mapping[str, Any]] | None = None")
+
+
+def rule_arguments(rule):
+    yield from ("self", "params: Any", *hyperparameters(rule), "*")
     if "beta1" in declared(rule):
         yield "betas: tuple[_Number | None, _Number | None] = ..."
     yield "groups: Sequence[Mapping[str, Any]] | None = None"
@@ -48,10 +56,12 @@ def arguments(rule):
 
 def render():
     lines = [HEADER]
-    for rule, cls in SHELLS.items():
-        summary = inspect.getdoc(rule).splitlines()[0]
-        lines += [f"class {cls.__name__}(_Builtin):", f'    """{summary}"""', "    def __init__("]
-        lines += [f"        {argument}," for argument in arguments(rule)]
+    classes = [(cls, "_Builtin", rule_arguments(rule)) for rule, cls in SHELLS.items()]
+    classes += [(cls, "Wrapped", wrapper_arguments(w)) for w, cls in WRAPPER_SHELLS.items()]
+    for cls, base, arguments in classes:
+        summary = cls.__doc__.splitlines()[0]
+        lines += [f"class {cls.__name__}({base}):", f'    """{summary}"""', "    def __init__("]
+        lines += [f"        {argument}," for argument in arguments]
         lines += ["    ) -> None: ...", ""]
     return "\n".join(lines)
 

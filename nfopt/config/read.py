@@ -9,11 +9,13 @@ from typing import Any
 
 from nfopt.config import files
 from nfopt.errors import NfoptError, located, suggest
+from nfopt.hypers import declared
 from nfopt.optimizer import Hybrid, Optimizer
-from nfopt.registry import by_name, find_rule
+from nfopt.registry import WRAPPERS, by_name, find_rule
 from nfopt.schedules import SCHEDULES
-from nfopt.shells import SHELLS
+from nfopt.shells import SHELLS, WRAPPER_SHELLS
 from nfopt.trees import PyTree
+from nfopt.wrapped import Wrapped
 
 _TEXT_KEYS = ("name", "opt", "params", "match", "regex", "where")
 # TOML has no null, and YAML 1.2 reads the others as text.
@@ -64,6 +66,7 @@ def _build(params: PyTree, config: Any, replicated: bool | None) -> Optimizer:
     with located("Top level"):
         config = _unpack_kwargs(config, "opt")
         groups, lr_scales = config.pop("groups", None), config.pop("lr_scales", None)
+        wrappers = {key: config.pop(key) for key in WRAPPERS if key in config}
         top = _settings(config)
         rule = find_rule(top.get("opt"))
     if isinstance(groups, list):
@@ -76,7 +79,28 @@ def _build(params: PyTree, config: Any, replicated: bool | None) -> Optimizer:
         del top["opt"]
     opt = object.__new__(cls)
     Optimizer.__init__(opt, params, top, groups=groups, lr_scales=lr_scales, replicated=replicated)
+    for key in reversed(wrappers):
+        with located(key):
+            opt = _wrap(opt, WRAPPERS[key], _value(key, wrappers[key]))
     return opt
+
+
+def _wrap(opt: Optimizer, wrapper: Any, entry: Any) -> Optimizer:
+    """`entry` is a mapping, a switch, or the value of the wrapper's first hyperparameter."""
+    if entry is None or entry is False:
+        return opt
+    if entry is True:
+        entry = {}
+    elif not isinstance(entry, dict):
+        if not declared(wrapper):
+            raise NfoptError(f"Give true or false, not {entry!r}.")
+        entry = {next(iter(declared(wrapper))): entry}
+    groups = entry.pop("groups", None)
+    if isinstance(groups, dict):
+        groups = {name: _settings(x) if isinstance(x, dict) else x for name, x in groups.items()}
+    wrapped = object.__new__(WRAPPER_SHELLS[wrapper])
+    Wrapped.__init__(wrapped, opt, _settings(entry), groups)
+    return wrapped
 
 
 def _group(index: int, group: Any) -> Any:

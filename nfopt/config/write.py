@@ -6,9 +6,10 @@ from typing import Any
 
 import jax
 
+from nfopt.errors import NfoptError
 from nfopt.hypers import is_number
-from nfopt.plan import DEFAULT, Group, Plan
-from nfopt.registry import RULES
+from nfopt.plan import DEFAULT, Group, Layer, Plan
+from nfopt.registry import RULES, WRAPPERS
 from nfopt.rules.base import Rule
 from nfopt.schedules import SCHEDULES
 from nfopt.selectors import exact_glob
@@ -26,7 +27,20 @@ def write_config(plan: Plan) -> dict[str, Any]:
         config["groups"] = groups
     if plan.lr_scales:
         config["lr_scales"] = _data(plan.lr_scales)
-    return config
+    keys = [layer.wrapper.key for layer in plan.layers]
+    if keys != [key for key in WRAPPERS if key in keys]:
+        written = " around ".join(layer.wrapper.__name__ for layer in plan.layers)
+        order = ", ".join(wrapper.__name__ for wrapper in WRAPPERS.values())
+        raise NfoptError(
+            f"A config cannot express {written}. It applies wrappers in this order, outermost "
+            f"first: {order}. Nest them that way, or build this optimizer in Python."
+        )
+    return {**config, **{layer.wrapper.key: _layer(layer) for layer in plan.layers}}
+
+
+def _layer(layer: Layer) -> Any:
+    values = _data({**layer.hypers, "groups": layer.groups} if layer.groups else layer.hypers)
+    return values if len(values) > 1 else next(iter(values.values()), True)
 
 
 def _selector(group: Group) -> dict[str, Any]:

@@ -1,0 +1,86 @@
+"""The wrappers of a plan: adding one, and running them around the engine."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from nfopt import engine, hypers
+from nfopt.engine import Run
+from nfopt.errors import NfoptError, located, suggest
+from nfopt.hypers import Hypers
+from nfopt.plan import Layer, Plan
+from nfopt.wrappers.base import Call, Inner, Wrapper
+
+
+def add_layer(plan: Plan, wrapper: type[Wrapper], given: Hypers, groups: Any) -> Plan:
+    """The plan with `wrapper` around it."""
+    if plan.layer(wrapper.key):
+        raise NfoptError(f"The optimizer has a {wrapper.__name__} already. Use each wrapper once.")
+    values = hypers.with_defaults(wrapper, hypers.check_all(wrapper, given))
+    layer = Layer(wrapper, values, _by_group(plan, wrapper, {} if groups is None else groups))
+    return dataclasses.replace(plan, layers=(layer, *plan.layers))
+
+
+def _by_group(plan: Plan, wrapper: type[Wrapper], groups: Any) -> dict[str, Hypers]:
+    if groups and not wrapper.per_group:
+        raise NfoptError(f"{wrapper.__name__} acts on all groups together, so it takes no groups.")
+    if not isinstance(groups, Mapping) or not all(isinstance(x, Mapping) for x in groups.values()):
+        raise NfoptError(f"groups must map a group's name to its values, got {groups!r}.")
+    names = [group.name for group in plan.active]
+    checked: dict[str, Hypers] = {}
+    for name, given in groups.items():
+        if name not in names:
+            raise NfoptError(f"No trained group has the name {name!r}. {suggest(name, names)}")
+        with located(f"Group {name!r}"):
+            checked[name] = hypers.check_all(wrapper, given)
+    return checked
+
+
+def bind(plan: Plan, layer: Layer, itr: Any, changes: Mapping[str, Hypers]) -> tuple[Any, Any]:
+    """The wrapper at step `itr`, and a function that gives it for a path's group."""
+
+    @functools.cache
+    def for_group(name: str | None) -> Wrapper:
+        given = {**layer.values(name), **changes.get(layer.scope(name), {})}
+        return layer.wrapper(**hypers.evaluate(layer.wrapper, given, itr))
+
+    return for_group(None), lambda path: for_group(plan.group_of[path].name)
+
+
+def run_stack(
+    plan: Plan,
+    layers: Sequence[Layer],
+    run: Run,
+    itr: Any,
+    changes: Mapping[str, Hypers],
+    keywords: Mapping[str, Any],
+) -> Run:
+    """One call of `step`, through `layers` and the engine."""
+
+    def update(run: Run) -> Run:
+        values = {g.name: engine.group_values(g, itr, changes.get(g.name, {})) for g in plan.active}
+        return engine.update(plan, values, run)
+
+    inner: Inner = update
+    for layer in sorted(layers, key=lambda layer: layer.wrapper.follows_updates)[::-1]:
+        wrapper, at = bind(plan, layer, itr, changes)
+        inner = functools.partial(wrapper.update, inner=inner, call=Call(keywords, at))
+    return inner(run)
+
+
+def check_keywords(plan: Plan, keywords: Mapping[str, Any]) -> None:
+    """Raises if a keyword of `step` would be ignored, is missing or is bad."""
+    read = {keyword for layer in plan.layers for keyword in layer.wrapper.keywords}
+    for keyword, wrapper in (("grad_fn", "SAM"), ("weight", "Accumulate")):
+        if keyword in keywords and keyword not in read:
+            raise NfoptError(
+                f"step got {keyword}, which only {wrapper} reads. Add it, or drop that."
+            )
+    if "grad_fn" in read and not callable(keywords.get("grad_fn")):
+        raise NfoptError(
+            "SAM needs the gradients at a second point. Call step(..., grad_fn=f), where "
+            "f(params) returns gradients for the same batch, or use nfopt.make_train_step."
+        )
+    if "weight" in keywords:
+        hypers.NON_NEGATIVE.check_argument("weight", keywords["weight"])

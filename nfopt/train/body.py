@@ -1,0 +1,108 @@
+"""One train step as a pure function, as one device sees it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from nfopt import overrides as overriding
+from nfopt import stack
+from nfopt.engine import Run, cast_like
+from nfopt.errors import NfoptError, some
+from nfopt.layout import States
+from nfopt.optimizer import Optimizer
+from nfopt.params import RESERVED
+from nfopt.train.gradients import Arrays, Averager, Objective, Outcome
+from nfopt.trees import Flat, PyTree, is_trainable
+from nfopt.wrappers.sam import second_gradients
+
+
+class TrainState(NamedTuple):
+    """All that changes in a run. Under pmap, every array has a leading device axis."""
+
+    params: PyTree
+    model_state: PyTree  # None for a model without state
+    opt_states: States
+    rng: jax.Array  # never changes: each step's keys come from it and `step`
+    step: jax.Array  # the number of calls, whether or not they made an update
+    ema_model_state: PyTree = None  # with EMA, the moving average of `model_state`
+
+
+@dataclass(frozen=True, eq=False)
+class Body:
+    """The arguments of `make_train_step`, checked."""
+
+    loss_fn: Callable[..., Any]
+    opt: Optimizer
+    micro_batches: int
+    weight: Callable[[PyTree], Any] | None
+    compute_dtype: Any
+    share_perturbation: bool
+    axis_name: str | None
+
+    def run(self, state: TrainState, batch: PyTree, overrides: Any) -> tuple[TrainState, Any]:
+        opt, plan = self.opt, self.opt._plan
+        key = jax.random.fold_in(state.rng, state.step)
+        average = Averager(batch, key, self.micro_batches, self.weight, self.axis_name)
+        outcome = self._outcome(state, average, overrides)
+
+        # Keyed by whole paths, these stand for the nested tree.
+        grads = outcome.grads
+        params, opt_states = opt.step(
+            state.params,
+            grads,
+            state.opt_states,
+            overrides=overrides,
+            grad_fn=(lambda _: grads) if plan.layer("sam") else None,
+            weight=average.weight if plan.layer("accumulate") else None,
+        )
+
+        before, after = state.opt_states[RESERVED], opt_states[RESERVED]
+        counts = (average.weight > 0) & (after.get("skipped_steps") == before.get("skipped_steps"))
+        model_state = map_floats(cast_like, outcome.model_state, state.model_state)
+        model_state = _choose(counts, model_state, state.model_state)
+        averaged = state.ema_model_state
+        if averaged is not None and (layer := plan.layer("ema")):
+            ema, _ = stack.bind(plan, layer, before["count"], overriding.resolve(plan, overrides))
+            moved = map_floats(
+                lambda x, e: ema.average(e, x, before["count"]), model_state, averaged
+            )
+            averaged = _choose(after["count"] > before["count"], moved, averaged)
+
+        # The rates that this step used, and the counters as it leaves them.
+        own = opt.metrics(opt_states, before["count"], overrides=overrides)
+        if twice := own.keys() & outcome.metrics.keys():
+            raise NfoptError(f"The optimizer reports {some(twice)} itself. Rename that metric.")
+        state = TrainState(params, model_state, opt_states, state.rng, state.step + 1, averaged)
+        return state, {**outcome.metrics, **own}
+
+    def _outcome(self, state: TrainState, average: Averager, overrides: Any) -> Outcome:
+        """The gradients to step with, and the metrics and model state at the params themselves."""
+        tree = Flat.of(state.params)
+        trained = self.opt._select("parameter", tree)
+        objective = Objective(self.loss_fn, tree, state.model_state, self.compute_dtype)
+        sam = self.opt._plan.layer("sam")
+        if sam is None:
+            return average(lambda key, batch: objective(trained, key, batch))
+
+        def both_passes(evaluate: Callable[[Arrays], Outcome]) -> Outcome:
+            first = evaluate(trained)
+            run = Run(trained, first.grads, {}, state.opt_states[RESERVED])
+            changes = overriding.resolve(self.opt._plan, overrides)
+            nearby = self.opt._stepper(run, None, changes, {}, [sam], params_only=True).params
+            return first._replace(grads=second_gradients(first.grads, evaluate(nearby).grads))
+
+        if self.share_perturbation:
+            return both_passes(lambda at: average(lambda key, batch: objective(at, key, batch)))
+        return average(lambda key, batch: both_passes(lambda at: objective(at, key, batch)))
+
+
+def map_floats(function: Callable[..., Any], tree: PyTree, *rest: PyTree) -> PyTree:
+    """`jax.tree.map`, but leaves of `tree` that are not floating-point stay as they are."""
+    return jax.tree.map(lambda x, *ys: function(x, *ys) if is_trainable(x) else x, tree, *rest)
+
+
+def _choose(condition: jax.Array, new: PyTree, old: PyTree) -> PyTree:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), new, old)

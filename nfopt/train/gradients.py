@@ -1,0 +1,151 @@
+"""The loss and its gradients on one batch, averaged over micro-batches and devices."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from nfopt.engine import cast_like, widen
+from nfopt.errors import NfoptError
+from nfopt.train import batches
+from nfopt.trees import Flat, PyTree, is_trainable
+
+Arrays = dict[str, Any]  # by path
+
+
+class Outcome(NamedTuple):
+    grads: Arrays
+    metrics: dict[str, jax.Array]  # with "loss"
+    model_state: PyTree
+
+
+@dataclass(frozen=True)
+class Objective:
+    """The user's loss as a function of the trained parameters alone."""
+
+    loss_fn: Callable[..., Any]
+    params: Flat
+    model_state: PyTree
+    compute_dtype: Any
+
+    def __call__(self, trained: Arrays, key: jax.Array, batch: PyTree) -> Outcome:
+        gradient = jax.value_and_grad(self._loss, has_aux=True)
+        (_, (metrics, model_state)), grads = gradient(trained, key, self._cast(batch))
+        return Outcome(grads, metrics, model_state)
+
+    def _cast(self, tree: PyTree) -> PyTree:
+        if self.compute_dtype is None:
+            return tree
+        return jax.tree.map(lambda x: x.astype(self.compute_dtype) if is_trainable(x) else x, tree)
+
+    def _loss(self, trained: Arrays, key: jax.Array, batch: PyTree) -> tuple[jax.Array, Any]:
+        params = self._cast(self.params.rebuild(trained))
+        if self.model_state is None:
+            out, model_state = self.loss_fn(params, key, batch), None
+        else:
+            out, model_state = _with_state(self.loss_fn(params, self.model_state, key, batch))
+            model_state = _like(model_state, self.model_state)
+        loss, metrics = out if isinstance(out, tuple) and len(out) == 2 else (out, {})
+        if getattr(loss, "shape", None) != () or not isinstance(metrics, Mapping):
+            raise NfoptError(
+                "loss_fn must return one number, the mean loss, or that and a dict of metrics; "
+                f"got {jax.tree.map(jnp.shape, out)} (as shapes)."
+            )
+        if "loss" in metrics:
+            raise NfoptError("The train step reports 'loss' itself. Rename that metric.")
+        return widen(loss), (jax.tree.map(_as_float, {"loss": loss, **metrics}), model_state)
+
+
+def _as_float(value: Any) -> jax.Array:
+    return widen(jnp.asarray(value))
+
+
+def _with_state(result: Any) -> tuple[Any, PyTree]:
+    if not (isinstance(result, tuple) and len(result) == 2):
+        raise NfoptError("With a model state, loss_fn must return (loss, new_model_state).")
+    return result
+
+
+def _like(new: PyTree, old: PyTree) -> PyTree:
+    if jax.tree.map(jnp.shape, new) != jax.tree.map(jnp.shape, old):
+        raise NfoptError(
+            f"loss_fn got a model state of shapes {jax.tree.map(jnp.shape, old)}, and returned "
+            f"{jax.tree.map(jnp.shape, new)}. Return (loss, state) or ((loss, metrics), state)."
+        )
+    return jax.tree.map(lambda a, b: cast_like(a, b) if is_trainable(b) else a, new, old)
+
+
+class Averager:
+    """Takes weighted means over the parts of one batch: each device's micro-batches."""
+
+    def __init__(
+        self,
+        batch: PyTree,
+        key: jax.Array,
+        micro_batches: int,
+        weight_fn: Callable[[PyTree], Any] | None,
+        axis_name: str | None,
+    ) -> None:
+        self.axis_name = axis_name
+        self.is_whole = micro_batches == 1 and axis_name is None and weight_fn is None
+        self.parts = batches.split(batch, micro_batches)
+        # A part's key goes by its place in the whole batch, however that is spread over devices.
+        first = 0 if axis_name is None else jax.lax.axis_index(axis_name) * micro_batches
+        self.keys = jax.vmap(lambda i: jax.random.fold_in(key, first + i))(
+            jnp.arange(micro_batches)
+        )
+        weights = jax.vmap(weight_fn or batches.size_of)(self.parts)
+        if jnp.shape(weights) != (micro_batches,):
+            raise NfoptError(
+                "The weight function must return one number for a batch, such as mask.sum(); "
+                f"got shape {jnp.shape(weights)[1:]}."
+            )
+        weights = jnp.asarray(weights, float)
+        self.weight = self._sum_over_devices(jnp.sum(weights))
+        self.shares = weights / jnp.where(self.weight > 0, self.weight, 1)
+
+    def __call__(self, evaluate: Callable[[jax.Array, PyTree], Outcome]) -> Outcome:
+        """The mean of `evaluate(key, part)`. What is not a float comes from the first part."""
+        inputs = (self.keys, self.parts, self.shares)
+
+        def weighted(part: Any) -> Outcome:
+            key, batch, share = part
+            outcome = evaluate(key, batch)
+            return outcome if self.is_whole else jax.tree.map(lambda x: _times(x, share), outcome)
+
+        first = jax.tree.map(lambda x: x[0], inputs)
+        if len(self.shares) == 1:
+            return self._sum_over_devices(weighted(first))
+
+        def add(total: Outcome, part: Any) -> tuple[Outcome, None]:
+            return jax.tree.map(_add_or_replace, total, compute(part)), None
+
+        # Under jit, the loss is traced once for both the shapes and the loop.
+        compute = jax.jit(weighted)
+        zeros = jax.tree.map(jnp.zeros_like, compute.eval_shape(first))
+        return self._sum_over_devices(jax.lax.scan(add, zeros, inputs, reverse=True)[0])
+
+    def _sum_over_devices(self, tree: PyTree) -> PyTree:
+        if self.axis_name is None:
+            return tree
+
+        def combine(leaf: jax.Array) -> jax.Array:
+            if is_trainable(leaf):
+                return jax.lax.psum(leaf, self.axis_name)
+            return jax.lax.all_gather(leaf, self.axis_name)[0]
+
+        return jax.tree.map(combine, tree)
+
+
+def _times(leaf: jax.Array, share: jax.Array) -> jax.Array:
+    if not is_trainable(leaf):
+        return leaf
+    leaf = widen(leaf)
+    # Selected, not multiplied by 0: the mean loss of a part that is all padding is NaN.
+    return jnp.where(share > 0, leaf * share.astype(leaf.dtype), 0)
+
+
+def _add_or_replace(total: jax.Array, leaf: jax.Array) -> jax.Array:
+    return total + leaf if is_trainable(leaf) else leaf

@@ -1,0 +1,186 @@
+"""A compiled train step, from a loss function and an optimizer."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from nfopt import devices as device_axis
+from nfopt import overrides as overriding
+from nfopt.engine import cast_like, widen
+from nfopt.errors import NfoptError
+from nfopt.hypers import Hyper
+from nfopt.layout import States
+from nfopt.optimizer import Optimizer
+from nfopt.params import RESERVED
+from nfopt.train import batches
+from nfopt.train.body import Body, TrainState, map_floats
+from nfopt.trees import Flat, PyTree
+
+# On simulated CPU devices, about 100 queued steps with collectives deadlock.
+_MOST_QUEUED_ON_CPU = 8
+
+
+def make_train_step(
+    loss_fn: Any,
+    opt: Optimizer,
+    *,
+    devices: int | Sequence[Any] | None = None,
+    micro_batches: int = 1,
+    weight: Callable[[PyTree], Any] | None = None,
+    compute_dtype: Any = None,
+    share_perturbation: bool = False,
+    axis_name: str = "devices",
+) -> "TrainStep":
+    """Makes a compiled step that donates its state: `state, metrics = step(state, batch)`.
+
+    >>> import jax, jax.numpy as jnp, nfopt
+    >>> def loss_fn(params, rng, batch):
+    ...     return jnp.mean((params["w"] - batch) ** 2)
+    >>> params = {"w": jnp.zeros(())}
+    >>> step = nfopt.make_train_step(loss_fn, nfopt.SGD(params, lr=0.5), micro_batches=2)
+    >>> state, metrics = step(step.init(jax.random.key(0), params), jnp.array([1.0, 3.0]))
+    >>> float(metrics["loss"]), float(state.params["w"])
+    (5.0, 2.0)
+
+    Args:
+        loss_fn: A transformed Haiku function, or a function like its `apply`:
+            `loss_fn(params, rng, batch) -> out`, or with a model state
+            `loss_fn(params, state, rng, batch) -> (out, state)`. `out` is the mean loss over the
+            batch, or `(loss, metrics)` with a dict of means.
+        opt: Any optimizer, with any wrappers.
+        devices: Local devices, or their number, to pmap over. `None` is jit on one device.
+        micro_batches: The number of slices that each device takes one after another.
+        weight: `weight(batch)` is what the loss is a mean over, such as a count of tokens. By
+            default, the number of examples.
+        compute_dtype: `jnp.bfloat16` casts the floating-point params and batch for the loss. The
+            stored params, the gradients and the model state keep their types.
+        share_perturbation: For SAM, perturb once, by the whole batch's gradient. By default each
+            device and micro-batch perturbs by its own.
+        axis_name: The name of pmap's axis, for collectives in the model.
+    """
+    loss_fn = getattr(loss_fn, "apply", loss_fn)
+    if not callable(loss_fn) or not isinstance(opt, Optimizer):
+        raise NfoptError(
+            "make_train_step takes a loss function and then an nfopt optimizer; got a "
+            f"{type(loss_fn).__name__} and a {type(opt).__name__}."
+        )
+    Hyper(within="[1, inf)", kind="whole").check("micro_batches", micro_batches)
+    if weight is not None and not callable(weight):
+        raise NfoptError(f"weight must be a function of the batch, got {weight!r}.")
+    if compute_dtype is not None and jnp.dtype(compute_dtype) not in (jnp.bfloat16, jnp.float32):
+        raise NfoptError(
+            f"compute_dtype must be bfloat16 or float32, got {jnp.dtype(compute_dtype)}. (float16 "
+            "needs loss scaling, which this step does not do.)"
+        )
+    if share_perturbation and not opt._plan.layer("sam"):
+        raise NfoptError("share_perturbation is for SAM, and this optimizer has none.")
+    replicas = _pick_devices(devices)
+    settings = (int(micro_batches), weight, compute_dtype, share_perturbation)
+    body = Body(loss_fn, opt, *settings, axis_name if replicas else None)
+    return TrainStep(body, replicas)
+
+
+def _pick_devices(devices: int | Sequence[Any] | None) -> list[Any]:
+    if devices is None:
+        return []
+    local = jax.local_devices()
+    count = devices if isinstance(devices, int) else len(devices)
+    if not 1 <= count <= len(local):
+        raise NfoptError(
+            f"{count} devices were asked for, and this process has {len(local)}. To simulate more "
+            "on a CPU, set JAX_NUM_CPU_DEVICES before JAX starts."
+        )
+    return local[:count] if isinstance(devices, int) else list(devices)
+
+
+class TrainStep:
+    """What `make_train_step` returns."""
+
+    def __init__(self, body: Body, replicas: list[Any]) -> None:
+        self._body, self._replicas, self._calls = body, replicas, 0
+        self._compiled: Any = jax.jit(body.run, donate_argnums=0)
+        if replicas:
+            self._compiled = jax.pmap(
+                body.run,
+                body.axis_name,
+                in_axes=(0, 0, None),
+                out_axes=(0, None),
+                devices=None if replicas == jax.local_devices() else replicas,
+                donate_argnums=0,
+            )
+
+    def init(
+        self,
+        rng: jax.Array,
+        params: PyTree,
+        model_state: PyTree = None,
+        opt_states: States | None = None,
+    ) -> TrainState:
+        """A first state, on the step's devices. It holds copies, so the arguments survive.
+
+        Args:
+            rng: A key, from which every step's keys come.
+            params, model_state: As the model's `init` returns them, without a device axis.
+            opt_states: To continue a run, from `adopt` for instance. By default, fresh ones.
+        """
+        opt = self._body.opt
+        try:
+            jax.eval_shape(jax.random.fold_in, rng, 0)
+        except (TypeError, ValueError):
+            raise NfoptError(
+                "init takes (rng, params), and rng must be one key, such as jax.random.key(0)."
+            ) from None
+        opt._select("parameter", Flat.of(params))
+        opt_states = opt.init(params) if opt_states is None else opt_states
+        opt._layout.check(opt_states)
+        averaged = map_floats(widen, model_state) if opt._plan.layer("ema") else None
+        step = opt_states[RESERVED]["count"]
+        return self.place(TrainState(params, model_state, opt_states, rng, step, averaged))
+
+    def place(self, state: TrainState) -> TrainState:
+        """A copy of a state that has no device axis, on the step's devices."""
+        if self._replicas:
+            return device_axis.broadcast(state, self._replicas)
+        return jax.tree.map(lambda x: jnp.copy(jnp.asarray(x)), state)
+
+    def gather(self, state: TrainState) -> TrainState:
+        """A copy of `state` without a device axis, which later steps cannot delete."""
+        return device_axis.gather(state) if self._replicas else jax.tree.map(jnp.copy, state)
+
+    def eval_variables(self, state: TrainState) -> tuple[PyTree, PyTree]:
+        """The `(params, model_state)` to evaluate, without a device axis. With EMA, averages."""
+        params = self._body.opt.eval_params(state.params, state.opt_states)
+        model_state = state.model_state
+        if state.ema_model_state is not None:
+            model_state = map_floats(cast_like, state.ema_model_state, model_state)
+        variables = self.gather(
+            state._replace(params=params, model_state=model_state, opt_states={})
+        )
+        return variables.params, variables.model_state
+
+    def __call__(
+        self, state: TrainState, batch: PyTree, *, overrides: Mapping[str, Any] | None = None
+    ) -> tuple[TrainState, dict[str, jax.Array]]:
+        """Trains on one host batch. `state` is donated: use only the one that comes back.
+
+        The metrics are `loss`, those of the loss function and those of `opt.metrics`.
+        """
+        lead = (len(self._replicas),) if self._replicas else ()
+        if not isinstance(state, TrainState) or jnp.shape(state.step) != lead:
+            raise NfoptError(
+                "The state must come from this step's init or place, or its last call."
+            )
+        if device_axis.is_deleted(state.step):
+            raise NfoptError("This state was donated to an earlier step. Use the one it returned.")
+        batches.check_batch(batch, len(self._replicas) or 1, self._body.micro_batches)
+        overriding.resolve(self._body.opt._plan, overrides)  # Checks them before they are traced.
+        if self._replicas:
+            batch = batches.split(batch, len(self._replicas))
+        state, metrics = self._compiled(state, batch, overrides)
+        self._calls += 1
+        on_cpus = len(self._replicas) > 1 and self._replicas[0].platform == "cpu"
+        if on_cpus and self._calls % _MOST_QUEUED_ON_CPU == 0:
+            jax.block_until_ready(metrics)
+        return state, metrics

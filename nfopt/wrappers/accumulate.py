@@ -1,0 +1,63 @@
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+
+from nfopt.engine import Entry, Run
+from nfopt.hypers import hyper
+from nfopt.wrappers.base import Call, Inner, Wrapper, update_when
+
+
+@dataclass(frozen=True)
+class Accumulate(Wrapper):
+    """Updates at every k-th call, with the mean of the k gradients.
+
+    `step(..., weight=w)` weights the mean, by a count of tokens for instance. The other calls do
+    no update work, nor does a window whose weight is 0. Schedules should count updates, so leave
+    out `itr` or pass `itr // k`.
+
+    Args:
+        k: The number of calls for one update.
+    """
+
+    k: int = hyper(within="[1, inf)")
+
+    key = "accumulate"
+    buffers = ("mean_grad", "mean_weight")
+    keywords = ("weight",)
+
+    def init(self, param: jax.Array) -> Entry:
+        return {"mean_grad": jnp.zeros_like(param), "mean_weight": jnp.zeros((), param.dtype)}
+
+    def init_shared(self) -> Entry:
+        return {"window_calls": jnp.zeros((), jnp.int32), "window_used": jnp.zeros((), bool)}
+
+    def update(self, run: Run, inner: Inner, call: Call) -> Run:
+        weight = call.keywords.get("weight", 1)
+        calls = run.shared["window_calls"] + 1
+        used = run.shared["window_used"] | (weight > 0)
+        full = calls >= self.k
+        added = {path: _add(run.entries[path], run.grads[path], weight, full) for path in run.grads}
+        run = run.with_buffers(added).with_shared(
+            window_calls=jnp.where(full, 0, calls), window_used=used & ~full
+        )
+        # The means are read inside the branch. As operands of their own, XLA would copy them.
+        return update_when(full & used, lambda run: inner(_with_means(run, added)), run)
+
+
+@jax.jit
+def _add(entry: Entry, grad: jax.Array, weight: jax.Array, full: jax.Array) -> Entry:
+    """A running mean, which needs no pass to divide it and none to clear it."""
+    mean, before = entry["mean_grad"], entry["mean_weight"]
+    weight = jnp.where(weight > 0, jnp.asarray(weight, mean.dtype), 0)
+    # Selected, not multiplied by 0: the last window, or a call without weight, may hold NaN.
+    mean = jnp.where(before > 0, mean, 0)
+    moved = mean + weight / (before + weight) * (grad.astype(mean.dtype) - mean)
+    return {
+        "mean_grad": jnp.where(weight > 0, moved, mean),
+        "mean_weight": jnp.where(full, 0, before + weight),
+    }
+
+
+def _with_means(run: Run, paths: dict[str, Entry]) -> Run:
+    return run.replace(grads={path: run.entries[path]["mean_grad"] for path in paths})

@@ -1,0 +1,151 @@
+"""What a wrapper is, and the pieces that several share."""
+
+import abc
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from nfopt.engine import Entry, Run, cast_like, widen
+
+T = TypeVar("T")
+Inner = Callable[[Run], Run]
+
+
+@dataclass(frozen=True)
+class Call:
+    """What a wrapper is told about one step."""
+
+    keywords: Mapping[str, Any]
+    at: Callable[[str], Any]  # the wrapper with the values of that path's group
+
+
+class Wrapper(abc.ABC):
+    """A stage around the update: a frozen dataclass whose fields are its hyperparameters.
+
+    Attributes:
+        key: Its key in a config.
+        buffers: The names that it adds to each parameter's state.
+        keywords: The keywords of `step` that it reads.
+        per_group: Whether groups can have their own values.
+        follows_updates: Whether it acts only when a parameter is updated. Such a wrapper gives
+            the same result inside the others as outside, so it runs inside, where it needs no
+            test for whether the update was made.
+    """
+
+    key: ClassVar[str]
+    buffers: ClassVar[tuple[str, ...]] = ()
+    keywords: ClassVar[tuple[str, ...]] = ()
+    per_group: ClassVar[bool] = False
+    follows_updates: ClassVar[bool] = False
+
+    def init(self, param: jax.Array) -> Entry:
+        """Its buffers for one parameter."""
+        return {}
+
+    def init_shared(self) -> Entry:
+        """Its whole-tree values."""
+        return {}
+
+    @abc.abstractmethod
+    def update(self, run: Run, inner: Inner, call: Call) -> Run:
+        """One call of `step`. `inner` is the rest of the stack."""
+
+    def metrics(self, shared: Entry) -> dict[str, jax.Array]:
+        return {}
+
+
+class Trailing(Wrapper):
+    """A wrapper whose one buffer is a copy of the weights that trails the trained ones."""
+
+    follows_updates = True
+
+    def init(self, param: jax.Array) -> Entry:
+        return {self.buffers[0]: param}
+
+    def is_ready(self, step: jax.Array, shared: Entry) -> jax.Array:
+        """Whether the copy is in use after `step` updates."""
+        return step > 0
+
+    def weights(self, param: jax.Array, entry: Entry, shared: Entry) -> jax.Array:
+        """The copy, or `param` until the copy is in use."""
+        copy = entry[self.buffers[0]]
+        return pick(self.is_ready(entry["step"], shared), copy, param.astype(copy.dtype))
+
+    def started(self, run: Run) -> Run:
+        """`run`, with the copy taken of each parameter that is about to have its first update."""
+        name = self.buffers[0]
+        first = {path: run.entries[path]["step"] == 0 for path in run.grads}
+
+        def start(param: jax.Array, copy: jax.Array, path: str) -> tuple[jax.Array, jax.Array]:
+            copy = pick(first[path], param.astype(copy.dtype), copy)
+            # The parameter is unchanged. Reading it back makes the update wait for the copy;
+            # without that order, XLA duplicates every parameter at every step.
+            return pick(first[path], cast_like(copy, param), param), copy
+
+        return change_where_due(run, name, first, start)
+
+
+def change_where_due(
+    run: Run,
+    name: str,
+    due: Mapping[str, jax.Array],
+    change: Callable[[jax.Array, jax.Array, str], tuple[jax.Array, jax.Array]],
+) -> Run:
+    """Maps `change(param, buffer, path)` over the paths of `due`. Does no work if none is due."""
+    if not due:
+        return run
+    pairs = when(
+        jnp.any(jnp.stack(list(due.values()))),
+        lambda pairs: {path: change(*pairs[path], path) for path in pairs},
+        {path: (run.params[path], run.entries[path][name]) for path in due},
+    )
+    run = run.replace(params={**run.params, **{path: pairs[path][0] for path in pairs}})
+    return run.with_buffers({path: {name: pairs[path][1]} for path in pairs})
+
+
+def when(condition: jax.Array, change: Callable[[T], T], value: T) -> T:
+    """`change(value)` if `condition` holds, else `value` without any work."""
+    # The change must be the true branch: XLA updates in place there, and copies in the other.
+    return jax.lax.cond(condition, change, lambda value: value, value)
+
+
+def update_when(condition: jax.Array, inner: Inner, run: Run) -> Run:
+    """`inner(run)` if `condition` holds. The gradients do not come back."""
+    return when(
+        condition,
+        lambda rest: inner(rest.replace(grads=run.grads)).replace(grads={}),
+        run.replace(grads={}),
+    )
+
+
+def pick(condition: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
+    """`a` where `condition` holds, else `b`. The condition may carry their device axis."""
+    condition = condition.reshape(condition.shape + (1,) * (b.ndim - condition.ndim))
+    return cast_like(jnp.where(condition, a, b), b)
+
+
+def global_norm(arrays: list[jax.Array]) -> jax.Array:
+    squares = [jnp.sum(widen(x) * widen(x)) for x in arrays]
+    return jnp.sqrt(_total(squares))
+
+
+def all_finite(arrays: list[jax.Array]) -> jax.Array:
+    # x - x is 0 for a finite x and NaN otherwise. Unlike isfinite(x).all(), XLA sums it without
+    # a temporary, and unlike sum(x) it cannot overflow.
+    return jnp.isfinite(_total([jnp.sum(widen(x) - widen(x)) for x in arrays]))
+
+
+def _total(numbers: list[jax.Array]) -> jax.Array:
+    if not numbers:
+        return jnp.zeros((), jnp.float32)
+    dtype = max((x.dtype for x in numbers), key=lambda dtype: dtype.itemsize)
+    return jnp.sum(jnp.stack([x.astype(dtype) for x in numbers]))
+
+
+def scaled(array: jax.Array, factor: Any) -> jax.Array:
+    """`array * factor`, in float32 or wider."""
+    array = widen(array)
+    return array * jnp.asarray(factor, array.dtype)

@@ -1,0 +1,33 @@
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+
+from nfopt.engine import Run
+from nfopt.hypers import Scalar, cast, hyper
+from nfopt.wrappers.base import Call, Inner, Wrapper, global_norm, scaled
+
+
+@dataclass(frozen=True)
+class ClipGlobalNorm(Wrapper):
+    """Scales the gradients down so that their joint norm is at most `max_norm`.
+
+        g <- g * min(1, max_norm / |g|)
+
+    The norm is over all trained parameters; the gradients of frozen ones do not count.
+
+    Pascanu, Mikolov and Bengio, "On the difficulty of training recurrent neural networks",
+    ICML 2013.
+
+    Args:
+        max_norm: The largest norm that passes unchanged.
+    """
+
+    max_norm: Scalar = hyper(within="(0, inf)")
+
+    key = "clip_norm"
+
+    def update(self, run: Run, inner: Inner, call: Call) -> Run:
+        norm = global_norm(list(run.grads.values()))
+        limit = cast(self.max_norm, norm.dtype)
+        factor = jnp.where(norm > limit, limit / jnp.maximum(norm, limit), 1)
+        return inner(run.replace(grads={path: scaled(g, factor) for path, g in run.grads.items()}))

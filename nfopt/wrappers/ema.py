@@ -1,0 +1,43 @@
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from nfopt.engine import Run
+from nfopt.hypers import Scalar, cast, hyper
+from nfopt.wrappers.base import Call, Inner, Trailing
+
+
+@dataclass(frozen=True)
+class EMA(Trailing):
+    """Keeps an exponential moving average of the weights, which `eval_params` returns.
+
+        ema <- decay * ema + (1 - decay) * p
+
+    The buffer `ema` starts from the weights that come into the first update.
+
+    Args:
+        decay: The share of the average that carries over.
+        warmup: Caps `decay` at (1 + n) / (10 + n) after n updates, as TensorFlow and NFNets do.
+    """
+
+    decay: Scalar = hyper(within="[0, 1]")
+    warmup: bool = False
+
+    key = "ema"
+    buffers = ("ema",)
+
+    def update(self, run: Run, inner: Inner, call: Call) -> Run:
+        paths = list(run.grads)
+        run = inner(self.started(run))
+        average = jax.jit(
+            lambda entry, p: {"ema": self.average(entry["ema"], p, entry["step"] - 1)}
+        )
+        return run.with_buffers({p: average(run.entries[p], run.params[p]) for p in paths})
+
+    def average(self, ema: jax.Array, value: jax.Array, updates_before: Any) -> jax.Array:
+        rate = cast(1 - self.decay, ema.dtype)
+        if self.warmup:
+            rate = jnp.maximum(rate, 9 / (10 + updates_before.astype(ema.dtype)))
+        return ema + rate * (value.astype(ema.dtype) - ema)

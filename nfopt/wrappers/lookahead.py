@@ -1,0 +1,78 @@
+from dataclasses import dataclass
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+
+from nfopt.engine import Entry, Run, cast_like
+from nfopt.hypers import Scalar, cast, hyper
+from nfopt.wrappers.base import Call, Inner, Trailing, change_where_due, pick
+
+
+@dataclass(frozen=True)
+class Lookahead(Trailing):
+    """Pulls the weights back towards a slow copy after every k-th update.
+
+        slow <- slow + alpha * (p - slow)
+        p <- slow
+
+    The slow weights are the buffer `slow`, so the params keep their type, unlike in optax.
+
+    Zhang, Lucas, Hinton and Ba, "Lookahead Optimizer: k steps forward, 1 step back",
+    NeurIPS 2019.
+
+    Args:
+        alpha: How far the slow weights move towards the fast ones.
+        k: The number of updates between two syncs.
+        init_slow: `"start"` takes the initial weights, as the paper does. `"first_sync"` takes
+            those at the first sync, as timm does.
+    """
+
+    alpha: Scalar = hyper(0.5, "[0, 1]")
+    k: int = hyper(6, "[1, inf)")
+    init_slow: Literal["start", "first_sync"] = "start"
+
+    key = "lookahead"
+    buffers = ("slow",)
+    per_group = True
+
+    def init_shared(self) -> Entry:
+        return {"synced_early": jnp.zeros((), bool)} if self.init_slow == "first_sync" else {}
+
+    def is_ready(self, step: jax.Array, shared: Entry) -> jax.Array:
+        if self.init_slow == "start":
+            return step > 0
+        return (step >= self.k) | ((step > 0) & shared["synced_early"])
+
+    def update(self, run: Run, inner: Inner, call: Call) -> Run:
+        paths = list(run.grads)
+        run = inner(self.started(run))
+        steps = {path: run.entries[path]["step"] for path in paths}
+        due = {path: jax.lax.rem(steps[path], jnp.int32(call.at(path).k)) == 0 for path in paths}
+
+        def sync(param: jax.Array, slow: jax.Array, path: str) -> tuple[jax.Array, jax.Array]:
+            # The start has been taken, even if this is the first update.
+            own = call.at(path)
+            ready = own.is_ready(steps[path] - 1, run.shared) | (own.init_slow == "start")
+            slow = pick(due[path], own._pulled(param, slow, ready), slow)
+            return pick(due[path], cast_like(slow, param), param), slow
+
+        return change_where_due(run, "slow", due, sync)
+
+    def sync_now(self, run: Run, call: Call) -> Run:
+        """Makes the move for every parameter, whatever its count."""
+        params, slow = {}, {}
+        for path, entry in run.entries.items():
+            own = call.at(path)
+            ready = own.is_ready(entry["step"], run.shared)
+            slow[path] = {"slow": own._pulled(run.params[path], entry["slow"], ready)}
+            # A copy, so that params and states can be donated together.
+            params[path] = cast_like(jnp.copy(slow[path]["slow"]), run.params[path])
+        run = run.replace(params=params).with_buffers(slow)
+        if "synced_early" in run.shared:
+            run = run.with_shared(synced_early=run.shared["synced_early"] | True)
+        return run
+
+    def _pulled(self, param: jax.Array, slow: jax.Array, ready: jax.Array) -> jax.Array:
+        fast = param.astype(slow.dtype)
+        return pick(ready, slow + cast(self.alpha, slow.dtype) * (fast - slow), fast)

@@ -1,0 +1,62 @@
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from nfopt.engine import Run, cast_like, widen
+from nfopt.hypers import Scalar, cast, hyper
+from nfopt.wrappers.base import Call, Inner, Wrapper, all_finite, global_norm, scaled
+
+
+@dataclass(frozen=True)
+class SAM(Wrapper):
+    """Sharpness-aware minimization: steps with the gradient at a nearby, worse point.
+
+        e = rho * g / |g|                 or, adaptive:  rho * p^2 * g / | |p| * g |
+        g <- grad_fn(p + e)
+
+    The norm is over all trained parameters, and the step starts from the untouched p. Call it as
+    `step(..., grad_fn=f)`, where `f(params)` returns gradients, or use `make_train_step`.
+
+    Foret, Kleiner, Mobahi and Neyshabur, "Sharpness-Aware Minimization for Efficiently Improving
+    Generalization", ICLR 2021. Kwon, Kim, Park and Choi, "ASAM", ICML 2021.
+
+    Args:
+        rho: The distance to the nearby point.
+        adaptive: Whether to measure that distance relative to each weight (ASAM).
+    """
+
+    rho: Scalar = hyper(0.05, "[0, inf)")
+    adaptive: bool = False
+
+    key = "sam"
+    keywords = ("grad_fn",)
+    per_group = True
+
+    def update(self, run: Run, inner: Inner, call: Call) -> Run:
+        # `step` runs the stack twice, so that grad_fn stays out of the compiled code: first to
+        # get the nearby point, then with the gradients there in place of the function.
+        if "grad_fn" not in call.keywords:
+            return run.replace(params=self._nearby(run, call))
+        return inner(run.replace(grads=second_gradients(run.grads, call.keywords["grad_fn"])))
+
+    def _nearby(self, run: Run, call: Call) -> dict[str, jax.Array]:
+        def weighted(path: str, x: Any) -> Any:
+            return scaled(x, jnp.abs(run.params[path])) if call.at(path).adaptive else x
+
+        directions = {path: weighted(path, grad) for path, grad in run.grads.items()}
+        norm = global_norm(list(directions.values()))
+        inverse = jnp.where(norm > 0, 1 / jnp.where(norm > 0, norm, 1), 0)
+        params = dict(run.params)
+        for path, direction in directions.items():
+            param = widen(params[path])
+            move = scaled(weighted(path, direction), cast(call.at(path).rho, norm.dtype) * inverse)
+            params[path] = cast_like(param + move.astype(param.dtype), params[path])
+        return params
+
+
+def second_gradients(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
+    """`second`, or NaN if `first` is not finite: the nearby point then had no meaning."""
+    factor = jnp.where(all_finite(list(first.values())), 1.0, jnp.nan)
+    return {path: scaled(grad, factor) for path, grad in second.items()}

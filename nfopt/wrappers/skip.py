@@ -1,0 +1,29 @@
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+
+from nfopt.engine import Entry, Run
+from nfopt.wrappers.base import Call, Inner, Wrapper, all_finite, update_when
+
+
+@dataclass(frozen=True)
+class SkipNonFinite(Wrapper):
+    """Skips every step whose gradients hold a NaN or an infinity.
+
+    Such a step changes nothing but a counter, which `metrics` reports as `skipped_steps`. Unlike
+    optax's `apply_if_finite`, it never gives up and applies a bad gradient: watch the counter.
+    """
+
+    key = "skip_nonfinite"
+
+    def init_shared(self) -> Entry:
+        return {"skipped_steps": jnp.zeros((), jnp.int32)}
+
+    def update(self, run: Run, inner: Inner, call: Call) -> Run:
+        finite = all_finite(list(run.grads.values()))
+        run = update_when(finite, inner, run)
+        return run.with_shared(skipped_steps=run.shared["skipped_steps"] + jnp.where(finite, 0, 1))
+
+    def metrics(self, shared: Entry) -> dict[str, jax.Array]:
+        return {"skipped_steps": shared["skipped_steps"]}
