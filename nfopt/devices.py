@@ -1,6 +1,6 @@
 """The leading device axis that pmap expects: adding it, removing it and recognising it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,16 +11,33 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 from nfopt.errors import NfoptError
 from nfopt.trees import PyTree, is_array
 
+AXIS_NAME = "devices"
 
-def broadcast(tree: PyTree, devices: Sequence[Any] | None = None) -> PyTree:
+
+def broadcast(
+    tree: PyTree, devices: Sequence[Any] | None = None, *, axis_name: Hashable = AXIS_NAME
+) -> PyTree:
     """Copies every array and number to each device, under a new leading axis, for pmap.
 
     Args:
         tree: Any pytree. The result shares no memory with it, so it is safe to donate.
         devices: By default, all the local devices.
+        axis_name: That of the pmap that takes the result. Any other works too, but JAX then
+            compiles that pmap a second time when its own outputs come back in.
     """
-    devices = jax.local_devices() if devices is None else list(devices)
-    sharding = NamedSharding(Mesh(np.array(devices), ("devices",)), PartitionSpec("devices"))
+    return replicate(tree, _line(jax.local_devices() if devices is None else devices, axis_name))
+
+
+def _line(devices: Sequence[Any], axis_name: Hashable) -> Mesh:
+    return Mesh(np.array(list(devices)), (axis_name,))
+
+
+def replicate(tree: PyTree, mesh: Mesh) -> PyTree:
+    """`broadcast`, over the one axis of `mesh`."""
+    devices, sharding = (
+        list(mesh.devices.flat),
+        NamedSharding(mesh, PartitionSpec(*mesh.axis_names)),
+    )
 
     def spread(leaf: Any) -> Any:
         if not (is_array(leaf) or isinstance(leaf, int | float)):
@@ -92,20 +109,20 @@ def _is_split(leaf: Any) -> bool:
     )
 
 
-def devices_along(leaf: Any) -> tuple[Any, ...]:
+def mesh_along(leaf: Any) -> Mesh:
     """The devices that hold, or would hold, the entries of an array's leading axis."""
-    if _is_split(leaf):
-        return tuple(leaf.sharding.mesh.local_devices)
-    return tuple(jax.local_devices()[: leaf.shape[0]])
+    if _is_split(leaf) and len(leaf.sharding.mesh.axis_names) == 1:
+        return leaf.sharding.mesh.local_mesh
+    return _line(jax.local_devices()[: leaf.shape[0]], AXIS_NAME)
 
 
-def replicas_of(arrays: Mapping[str, Any], replicated: bool | None) -> tuple[Any, ...]:
-    """The devices along the params' leading axis; empty if they carry no such axis."""
+def replicas_of(arrays: Mapping[str, Any], replicated: bool | None) -> Mesh | None:
+    """The devices along the params' leading axis, if they carry such an axis."""
     count = jax.local_device_count()
     if replicated is None:
         replicated = all(x.shape[:1] == (count,) and _is_split(x) for x in arrays.values())
     if not replicated:
-        return ()
+        return None
     first = next(iter(arrays.values()))
     for path, leaf in arrays.items():
         if not (leaf.ndim and leaf.shape[0] == first.shape[0] and 1 <= leaf.shape[0] <= count):
@@ -113,4 +130,4 @@ def replicas_of(arrays: Mapping[str, Any], replicated: bool | None) -> tuple[Any
                 f"replicated=True, but {path!r} has shape {leaf.shape}. Every parameter needs the "
                 f"same leading device axis, at most {count} long: see nfopt.broadcast."
             )
-    return devices_along(first)
+    return mesh_along(first)

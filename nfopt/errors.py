@@ -30,7 +30,8 @@ def suggest(name: object, known: Iterable[str]) -> str:
     word = str(name).lower()
     if _OTHER_NAMES.get(word) in choices:
         word = _OTHER_NAMES[word]
-    close = difflib.get_close_matches(word, choices, n=1)
+    swapped = [choice for choice in choices if sorted(choice) == sorted(word)]
+    close = difflib.get_close_matches(word, swapped or choices, n=1) or swapped
     guess = f"Did you mean {choices[close[0]]!r}? " if close else ""
     return f"{guess}Known: {', '.join(choices.values()) or 'none'}."
 

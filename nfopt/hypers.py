@@ -80,7 +80,10 @@ class Hyper:
     def check_number(self, name: str, value: Any, read: bool = True) -> None:
         """Raises unless `value` is one number, and in range if it can and may be `read`."""
         if not is_number(value):
-            raise NfoptError(f"{name} must be one number in {self.within}, got {value!r}.")
+            fix = ""
+            if isinstance(value, Mapping):
+                fix = " In a config, a schedule names its kind: {schedule: CosineDecay, ...}."
+            raise NfoptError(f"{name} must be one number in {self.within}, got {value!r}.{fix}")
         if not read or isinstance(value, jax.core.Tracer):
             return
         x = float(value)

@@ -27,14 +27,16 @@ class Layout:
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
+        self._models: dict[str, str] = {}  # by path, the first path whose state is made alike
         self.entries: dict[str, Entry] = {}
-        seen: dict[Any, Entry] = {}
+        seen: dict[Any, str] = {}
         for path, shape in plan.trained.items():
             group = plan.group_of[path]
             key = path if group.rule and group.rule._reads_path else (group, shape)
-            if key not in seen:
-                seen[key] = jax.eval_shape(functools.partial(self._fresh_entry, path), shape)
-            self.entries[path] = seen[key]
+            model = self._models[path] = seen.setdefault(key, path)
+            self.entries[path] = self.entries.get(model) or jax.eval_shape(
+                functools.partial(self._fresh_entry, path), shape
+            )
         self.shared = jax.eval_shape(self._fresh_shared)
         self.tree = self.join(self.entries, self.shared)
         self._treedef: Any = jax.tree.structure(self.tree)
@@ -66,7 +68,8 @@ class Layout:
             )
         got, expected = Flat.of(states).leaves, Flat.of(self.tree).leaves
         fix = "If the states come from another optimizer or model, convert them with adopt."
-        if missing := [path for path in expected if got.get(path) is None and expected[path]]:
+        arrays = [path for path, shape in expected.items() if shape is not None]
+        if missing := [path for path in arrays if got.get(path) is None]:
             raise NfoptError(f"The state at {some(missing)} is missing. {fix}")
         if extra := [path for path in got if path not in expected]:
             raise NfoptError(f"Extra state at {some(extra)}. {fix}")
@@ -76,12 +79,24 @@ class Layout:
 
     def fresh(self, params: Mapping[str, Any] | None = None) -> States:
         """New states, laid out like `params`, or else like the params that the plan has seen."""
-        entries = {}
         shardings = self.plan.model.shardings if params is None else _placements(params)
-        for path, shape in self.plan.trained.items():
-            sharding = shardings.get(path)
-            param = jnp.zeros_like(shape, device=sharding) if params is None else params[path]
-            entries[path] = _settle(self._fresh_entry(path, param), sharding, shape.shape)
+
+        @functools.cache
+        def maker(path: str, sharding: Sharding | None) -> Any:
+            """Makes each buffer in place, so that a sharded one is never whole on one device."""
+            shape = self.plan.trained[path]
+
+            def make(param: jax.Array | None) -> Entry:
+                param = jnp.zeros_like(shape) if param is None else param
+                return jax.tree.map(jnp.copy, self._fresh_entry(path, param))
+
+            placed = jax.tree.map(lambda x: _follow(x, sharding, shape.shape), self.entries[path])
+            return jax.jit(make) if sharding is None else jax.jit(make, out_shardings=placed)
+
+        entries = {
+            path: maker(model, shardings.get(path))(None if params is None else params[path])
+            for path, model in self._models.items()
+        }
         return self.join(entries, _settle(self._fresh_shared(), _common(shardings)))
 
     def _fresh_entry(self, path: str, param: jax.Array) -> Entry:
@@ -119,7 +134,7 @@ class Layout:
             if _fits(old_own, own):
                 usable = {n: entry[n] for n in added if n in entry and _fits(entry[n], added[n])}
                 carried[path] = {**old_own, **usable}
-                entry = {**added, **carried[path]}
+                entry = jax.tree.map(_retyped, {**added, **carried[path]}, shapes)
             else:
                 entry = {**self._fresh_entry(path, params[path]), **added}
             entries[path] = _settle(entry, shardings.get(path), params[path].shape)
@@ -153,14 +168,23 @@ def _common(shardings: Mapping[str, Sharding]) -> Sharding | None:
     return max(shardings.values(), key=lambda sharding: sharding.num_devices, default=None)
 
 
+def _retyped(array: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
+    return jnp.asarray(array, like.dtype)
+
+
+def _follow(buffer: Any, sharding: Sharding | None, shape: Any) -> Sharding | None:
+    """Where a buffer goes: sharded like its parameter if it has that `shape`, else replicated."""
+    if isinstance(sharding, NamedSharding) and jnp.shape(buffer) != shape:
+        return sharding.update(spec=PartitionSpec())
+    return sharding
+
+
 def _settle(entry: Entry, sharding: Sharding | None, shape: Any = None) -> Entry:
-    """Copies of the arrays: sharded like their parameter if of its `shape`, else replicated."""
+    """Copies of the arrays, where `_follow` puts them."""
 
     def settle(array: Any) -> jax.Array:
         if sharding is None or isinstance(array, jax.core.Tracer):
             return jnp.array(array)
-        if isinstance(sharding, NamedSharding) and jnp.shape(array) != shape:
-            return jax.device_put(array, sharding.update(spec=PartitionSpec()), may_alias=False)
-        return jax.device_put(array, sharding, may_alias=False)
+        return jax.device_put(array, _follow(array, sharding, shape), may_alias=False)
 
     return jax.tree.map(settle, entry)

@@ -1,6 +1,6 @@
 """The optimizer that users hold: a thin shell around a plan."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, ClassVar
 
@@ -157,18 +157,18 @@ class Optimizer:
         if replicas:
             tree = Flat.of(device_axis.gather(params))
         if layout.device_axis(old_states):
-            replicas = device_axis.devices_along(old_states[RESERVED]["count"])
+            replicas = device_axis.mesh_along(old_states[RESERVED]["count"])
             old_states = device_axis.gather(old_states)
         states = self._layout.adopt(self._select("parameter", tree), old_states)
-        return device_axis.broadcast(states, replicas) if replicas else states
+        return device_axis.replicate(states, replicas) if replicas else states
 
-    def _replicas_of(self, params: Flat) -> tuple[Any, ...]:
+    def _replicas_of(self, params: Flat) -> jax.sharding.Mesh | None:
         """The devices along the leading axis of `params`, if they carry one."""
         leaves = {path: params.leaves.get(path) for path in self._plan.trained}
         for path, shape in self._plan.trained.items():
             if getattr(leaves[path], "ndim", 0) != shape.ndim + 1:
-                return ()
-        return device_axis.replicas_of(leaves, True) if leaves else ()
+                return None
+        return device_axis.replicas_of(leaves, True) if leaves else None
 
     def metrics(
         self, states: States, itr: Any = None, *, overrides: Mapping[str, Any] | None = None
@@ -228,17 +228,19 @@ class Optimizer:
     def _replicate(self, states: States) -> States:
         replicas = self._plan.model.replicas
         if replicas and not layout.device_axis(states):
-            return device_axis.broadcast(states, replicas)
+            return device_axis.replicate(states, replicas)
         return states
 
-    def broadcast(self, devices: Sequence[Any] | None = None) -> States:
+    def broadcast(
+        self, devices: Sequence[Any] | None = None, *, axis_name: Hashable = device_axis.AXIS_NAME
+    ) -> States:
         """Gives the held states a leading axis over `devices`, for pmap, and returns them.
 
-        States that have the axis already keep it. Otherwise, the default is all local devices.
+        States that have the axis already keep it. The arguments are those of `nfopt.broadcast`.
         """
         axis = layout.device_axis(self.states())
         if not axis or (devices is not None and axis != (len(devices),)):
-            self._held = device_axis.broadcast(self.gather(), devices)
+            self._held = device_axis.broadcast(self.gather(), devices, axis_name=axis_name)
         return self.states()
 
     def gather(self) -> States:

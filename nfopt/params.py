@@ -22,7 +22,7 @@ class Model:
     keys: dict[str, Keys]
     shardings: dict[str, jax.sharding.Sharding]  # of the parameters that were placed on purpose
     others: frozenset[str]  # the paths of leaves that pass through
-    replicas: tuple[Any, ...]  # the devices along the leading axis, if the params carry one
+    replicas: jax.sharding.Mesh | None  # the devices along the leading axis, if there is one
 
 
 def read_params(

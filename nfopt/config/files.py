@@ -6,6 +6,10 @@ from typing import Any
 
 from nfopt.errors import NfoptError
 
+MOST_LEVELS = 50
+MOST_NODES = 100_000
+TOO_DEEP = f"The config is nested over {MOST_LEVELS} levels deep, or refers to itself."
+
 
 def load(path: Path) -> Any:
     """The data in a config file. Its ending says the format."""
@@ -22,7 +26,7 @@ def load(path: Path) -> Any:
     try:
         return parse(text)
     except RecursionError:
-        raise NfoptError("The file is nested too deeply to be a config.") from None
+        raise NfoptError(TOO_DEEP) from None
 
 
 def _parse_yaml(text: str) -> Any:
@@ -30,6 +34,7 @@ def _parse_yaml(text: str) -> Any:
 
     try:
         # A loader remembers a file's %YAML directive, so each file gets a new one.
+        _check_yaml(YAML(typ="safe", pure=True).compose(text))
         return YAML(typ="safe", pure=True).load(text)
     except YAMLError as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
@@ -38,6 +43,32 @@ def _parse_yaml(text: str) -> Any:
         is_glob = "alias" in f"{getattr(error, 'context', '')} {problem}"
         fix = ' Put quotes around a glob that starts with *, as in "*/b".' if is_glob else ""
         raise NfoptError(f"Not valid YAML at line {mark.line + 1}: {problem}.{fix}") from None
+
+
+def _check_yaml(root: Any) -> None:
+    """Refuses what the loader lets through: a duplicate key beside `<<`, and runaway aliases."""
+    pending = [] if root is None else [(root, 0)]
+    for _ in range(MOST_NODES):
+        if not pending:
+            return
+        node, depth = pending.pop()
+        if depth > MOST_LEVELS:
+            raise NfoptError(f"Line {node.start_mark.line + 1}: {TOO_DEEP}")
+        if node.id == "sequence":
+            pending += [(item, depth + 1) for item in node.value]
+        elif node.id == "mapping":
+            seen = set()
+            for key, value in node.value:
+                if key.id != "scalar":
+                    raise NfoptError(f"Line {key.start_mark.line + 1}: a key must be plain text.")
+                if key.value in seen:
+                    raise NfoptError(
+                        f"Found duplicate key {key.value!r} at line {key.start_mark.line + 1}. "
+                        "Remove one."
+                    )
+                seen.add(key.value)
+                pending.append((value, depth + 1))
+    raise NfoptError(f"With its aliases written out, the file has over {MOST_NODES:,} values.")
 
 
 def _parse_json(text: str) -> Any:

@@ -48,12 +48,14 @@ def from_config(
         return _build(params, _plain(files.load(Path(source))), replicated)
 
 
-def _plain(node: Any) -> Any:
+def _plain(node: Any, depth: int = 0) -> Any:
     """Dicts and lists in place of other libraries' containers. Subtrees stay as they are."""
+    if depth > files.MOST_LEVELS:
+        raise NfoptError(files.TOO_DEEP)
     if hasattr(node, "items") and hasattr(node, "keys"):
-        return {key: value if key == "params" else _plain(value) for key, value in node.items()}
+        return {key: x if key == "params" else _plain(x, depth + 1) for key, x in node.items()}
     if isinstance(node, Sequence) and not isinstance(node, str | bytes):
-        return [_plain(item) for item in node]
+        return [_plain(item, depth + 1) for item in node]
     return node
 
 

@@ -142,7 +142,7 @@ class TrainStep:
     def place(self, state: TrainState) -> TrainState:
         """A copy of a state that has no device axis, on the step's devices."""
         if self._replicas:
-            return device_axis.broadcast(state, self._replicas)
+            return device_axis.broadcast(state, self._replicas, axis_name=self._body.axis_name)
         return jax.tree.map(lambda x: jnp.copy(jnp.asarray(x)), state)
 
     def gather(self, state: TrainState) -> TrainState:
