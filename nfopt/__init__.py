@@ -1,5 +1,6 @@
 """Functional optimizers for JAX and Haiku, with hyperparameters keyed by parameter path."""
 
+from nfopt.autodiff.grad import value_and_grad
 from nfopt.config.read import from_config
 from nfopt.devices import broadcast, gather
 from nfopt.errors import NfoptError
@@ -11,6 +12,7 @@ from nfopt.optimizers import (
     SGD,
     SGD_AGC,
     Accumulate,
+    Adagrad,
     Adam,
     Adamax,
     AdamW,
@@ -31,6 +33,7 @@ from nfopt.schedules import (
     WarmupExpDecay,
     WarmupStableDecay,
 )
+from nfopt.sparse import SparseGrad, pmean, psum
 from nfopt.train.body import TrainState
 from nfopt.train.step import TrainStep, make_train_step
 
@@ -41,6 +44,7 @@ __all__ = [
     "SGD",
     "SGD_AGC",
     "Accumulate",
+    "Adagrad",
     "Adam",
     "AdamW",
     "Adamax",
@@ -55,6 +59,7 @@ __all__ = [
     "Rule",
     "Schedule",
     "SkipNonFinite",
+    "SparseGrad",
     "TrainState",
     "TrainStep",
     "WarmupCosineDecay",
@@ -66,6 +71,9 @@ __all__ = [
     "gather",
     "hyper",
     "make_train_step",
+    "pmean",
+    "psum",
     "register",
     "unitwise_norm",
+    "value_and_grad",
 ]

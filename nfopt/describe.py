@@ -29,7 +29,12 @@ def describe(layout: Layout) -> str:
         ]
         if len(group.paths) > MOST_PATHS:
             paths.append(f"and {len(group.paths) - MOST_PATHS} more")
-        details.append([*_wrap(_settings(group.hypers)), *_wrap("paths: " + ", ".join(paths))])
+        details.append(
+            [
+                *_wrap(_settings({**group.hypers, "sketch": group.sketch})),
+                *_wrap("paths: " + ", ".join(paths)),
+            ]
+        )
     total = sum(math.prod(shape.shape) for shape in plan.model.shapes.values())
     rows.append(("total", "", f"{total:,}", f"{count_bytes(layout.tree):,}"))
     details.append([line for layer in plan.layers for line in _wrap(_layer(layer))])

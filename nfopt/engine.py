@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -14,7 +15,11 @@ from nfopt import hypers
 from nfopt.errors import NfoptError, located
 from nfopt.hypers import Hypers
 from nfopt.plan import Group, Plan, place
+from nfopt.registry import require_rowwise
 from nfopt.rules.base import Buffers, Rule
+from nfopt.sparse import coalesce, is_sparse, values_of
+from nfopt.storage.rows import Rows
+from nfopt.storage.store import SketchStore, Store
 
 Entry = dict[str, Any]  # one parameter's state: `step` and its buffers
 
@@ -73,19 +78,46 @@ def scale_rate(values: Hypers, factor: Any) -> dict[str, Any]:
 
 def init_entry(group: Group, path: str, param: jax.Array) -> Entry:
     """The state of a parameter that has had no update."""
-    return {"step": jnp.zeros((), jnp.int32), **_init_buffers(group, path, widen(param))}
+    with _at(group, path):
+        buffers = _init_buffers(group, path, widen(param))
+        stored = _store(group, path, param, buffers).init(buffers)
+    return {"step": jnp.zeros((), jnp.int32), **stored}
+
+
+def _at(group: Group, path: str) -> AbstractContextManager[None]:
+    return located(f"{place(group)}, parameter {path!r}")
 
 
 def _init_buffers(group: Group, path: str, param: jax.Array) -> Buffers:
-    with located(f"{place(group)}, parameter {path!r}"):
-        rule = _bind(group, group_values(group, 0, {}), param.dtype)
-        buffers = rule._init_at(path, param, group.hypers)
-        if not isinstance(buffers, Mapping) or "step" in buffers:
-            raise NfoptError(
-                f"{type(rule).__name__}.init must return a dict of buffers, none of them named "
-                f"'step', got {buffers!r}."
-            )
+    rule = _bind(group, group_values(group, 0, {}), param.dtype)
+    buffers = rule._init_at(path, param, group.hypers)
+    if not isinstance(buffers, Mapping) or "step" in buffers:
+        raise NfoptError(
+            f"{type(rule).__name__}.init must return a dict of buffers, none of them named "
+            f"'step', got {buffers!r}."
+        )
     return jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), dict(buffers))
+
+
+def _trace_init(group: Group, path: str, param: jax.Array) -> tuple[list[str], bool]:
+    """The names of the rule's buffers, and whether they start from the parameter's values."""
+    init = functools.partial(_init_buffers, group, path)
+    traced, shapes = jax.make_jaxpr(init, return_shape=True)(widen(param))
+    used = [*traced.jaxpr.outvars, *(var for eqn in traced.eqns for var in eqn.invars)]
+    return list(shapes), any(var is traced.jaxpr.invars[0] for var in used)
+
+
+def _store(group: Group, path: str, param: jax.Array, names: Collection[str]) -> Store:
+    if group.sketch is None:
+        return Store(names)
+    assert group.rule is not None
+    with located("sketch"):
+        if param.ndim == 0:
+            raise NfoptError("A scalar has no rows. Sketch a group of tables only.")
+        if _trace_init(group, path, param)[1]:
+            raise NfoptError("Buffers that start from the parameter's values cannot be sketched.")
+        first_row = _init_buffers(group, path, jnp.zeros((1, *param.shape[1:]), maths_dtype(param)))
+        return SketchStore(group.sketch, first_row, group.rule.non_negative)
 
 
 def _bind(group: Group, values: Hypers, dtype: Any) -> Rule:
@@ -104,6 +136,9 @@ def update(plan: Plan, values: Mapping[str, Hypers], run: Run) -> Run:
         )
         for path in group.paths:
             if path in run.grads:
+                if is_sparse(run.grads[path]):
+                    with _at(group, path):
+                        require_rowwise(group.rule, "take a SparseGrad")
                 label = path if group.rule._reads_path else group.paths[0]
                 params[path], entries[path] = update_array(
                     label, params[path], run.grads[path], entries[path], plan.scales.get(path)
@@ -114,40 +149,39 @@ def update(plan: Plan, values: Mapping[str, Hypers], run: Run) -> Run:
 def _update_array(
     group: Group, values: Hypers, path: str, param: Any, grad: Any, entry: Entry, scale: Any
 ) -> tuple[jax.Array, Entry]:
-    wide = widen(param)
-    rule = _bind(group, scale_rate(values, scale), wide.dtype)
-    stored = _starting_buffers(group, path, wide, entry)
+    dtype = maths_dtype(param)
+    rule = _bind(group, scale_rate(values, scale), dtype)
     step = entry["step"] + 1
-    buffers = jax.tree.map(lambda x: _to_maths(x, wide.dtype), stored)
-    new_param, buffers = rule.update(
-        wide, grad.astype(wide.dtype), buffers, step.astype(wide.dtype)
-    )
+    names, reads_param = _trace_init(group, path, param)
+    if reads_param:
+        # `states()` knows no parameter values, so such buffers are made again at the first update.
+        fresh = _init_buffers(group, path, widen(param))
+        held = {name: entry[name] for name in names}
+        start = jax.tree.map(lambda a, b: jnp.where(step == 1, cast_like(a, b), b), fresh, held)
+        entry = {**entry, **start}
 
-    before, after = jax.tree.map(jnp.shape, ((param, stored), (new_param, dict(buffers))))
-    if before != after:
-        raise NfoptError(
-            f"{place(group)}: {type(rule).__name__} must return the parameter and its buffers in "
-            f"the shapes it was given, {before}, but returned {after}."
-        )
-    buffers = jax.tree.map(cast_like, dict(buffers), stored)
-    return cast_like(new_param, param), {**entry, **buffers, "step": step}
+    rows = Rows.touched_by(grad, param)
+    old = widen(rows.take(param))
+
+    def apply(buffers: Buffers) -> tuple[jax.Array, Buffers]:
+        wide = jax.tree.map(lambda x: _to_maths(x, dtype), buffers)
+        new, wide = rule.update(old, values_of(grad).astype(dtype), wide, step.astype(dtype))
+        before, after = jax.tree.map(jnp.shape, ((old, buffers), (new, dict(wide))))
+        if before != after:
+            raise NfoptError(
+                f"{place(group)}: {type(rule).__name__} must return the parameter and its buffers "
+                f"in the shapes it was given, {before}, but returned {after}."
+            )
+        return new, jax.tree.map(cast_like, dict(wide), buffers)
+
+    new, changed = _store(group, path, param, names).update(entry, rows, step, apply)
+    return cast_like(rows.put(param, new), param), {**entry, **changed, "step": step}
 
 
 def _to_maths(buffer: jax.Array, dtype: Any) -> jax.Array:
     return buffer.astype(dtype) if jnp.issubdtype(buffer.dtype, jnp.floating) else buffer
 
 
-def _starting_buffers(group: Group, path: str, param: jax.Array, entry: Entry) -> Buffers:
-    """The rule's buffers in `entry`.
-
-    `states()` knows no parameter values, so buffers that start from them are made again here, at
-    the first update.
-    """
-    init = functools.partial(_init_buffers, group, path)
-    traced, shapes = jax.make_jaxpr(init, return_shape=True)(param)
-    stored = {name: entry[name] for name in shapes}
-    used = [*traced.jaxpr.outvars, *(var for eqn in traced.eqns for var in eqn.invars)]
-    if not any(var is traced.jaxpr.invars[0] for var in used):
-        return stored
-    first = entry["step"] == 0
-    return jax.tree.map(lambda a, b: jnp.where(first, cast_like(a, b), b), init(param), stored)
+def coalesced(grads: Mapping[str, Any], params: Mapping[str, jax.Array]) -> dict[str, Any]:
+    """The gradients, with the repeated ids of each sparse one summed."""
+    return {p: coalesce(g, len(params[p])) if is_sparse(g) else g for p, g in grads.items()}

@@ -15,6 +15,7 @@ from nfopt.errors import NfoptError, some
 from nfopt.params import RESERVED, shape_message
 from nfopt.plan import Plan
 from nfopt.registry import WRAPPERS
+from nfopt.storage.store import ERROR
 from nfopt.trees import Flat, PyTree, lookup, nest
 
 States = dict[str, Any]
@@ -76,6 +77,15 @@ class Layout:
         for path, leaf in got.items():
             if leaf is not None and jnp.shape(leaf) != (shape := lead + expected[path].shape):
                 raise NfoptError(shape_message(f"state at {path!r}", jnp.shape(leaf), shape))
+
+    def sketch_errors(self, states: States) -> dict[str, jax.Array]:
+        errors = {}
+        for group in self.plan.active:
+            for path in group.paths if group.sketch and group.sketch.track_error else ():
+                for name, value in self._entry_in(states, path).items():
+                    if name.endswith(ERROR):
+                        errors[f"sketch_error/{path}/{name.removesuffix(ERROR)}"] = value
+        return devices.gather(errors) if device_axis(states) else errors
 
     def fresh(self, params: Mapping[str, Any] | None = None) -> States:
         """New states, laid out like `params`, or else like the params that the plan has seen."""

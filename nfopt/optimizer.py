@@ -176,7 +176,7 @@ class Optimizer:
         """Scalars for a logger, safe under jit.
 
         `lr/<group>` is the rate that `step` would use with these arguments. `SkipNonFinite` adds
-        `skipped_steps`.
+        `skipped_steps`, and a sketch with `track_error` adds `sketch_error/<path>/<buffer>`.
         """
         shared = self._shared(states)
         itr = shared["count"] if itr is None else itr
@@ -186,6 +186,7 @@ class Optimizer:
             lr = engine.group_values(group, itr, changes.get(group.name, {})).get("lr")
             if lr is not None:
                 metrics[f"lr/{group.name}"] = jnp.asarray(lr, float)
+        metrics.update(self._layout.sketch_errors(states))
         for layer in self._plan.layers:
             metrics.update(layer.wrapper(**layer.hypers).metrics(shared))
         return metrics

@@ -2,7 +2,7 @@
 
 from nfopt import wrappers
 from nfopt.optimizer import Optimizer
-from nfopt.rules import adam, adamax, agc, fromage, rmsprop, sgd
+from nfopt.rules import adagrad, adam, adamax, agc, fromage, rmsprop, sgd
 from nfopt.shells import shell, wrapper_shell
 from nfopt.wrapped import Wrapped
 
@@ -29,6 +29,10 @@ class Adamax(Optimizer): ...
 
 @shell(rmsprop.RMSProp)
 class RMSProp(Optimizer): ...
+
+
+@shell(adagrad.Adagrad)
+class Adagrad(Optimizer): ...
 
 
 @shell(fromage.Fromage)

@@ -27,6 +27,7 @@ class SGD(_Builtin):
         dampening: _Number = 0,
         nesterov: bool | None = None,
         *,
+        sketch: float | Mapping[str, Any] | None = None,
         groups: Sequence[Mapping[str, Any]] | None = None,
         lr_scales: Mapping[str, float] | None = None,
         replicated: bool | None = None,
@@ -65,6 +66,7 @@ class Adam(_Builtin):
         amsgrad: bool | None = False,
         *,
         betas: tuple[_Number | None, _Number | None] = ...,
+        sketch: float | Mapping[str, Any] | None = None,
         groups: Sequence[Mapping[str, Any]] | None = None,
         lr_scales: Mapping[str, float] | None = None,
         replicated: bool | None = None,
@@ -84,6 +86,7 @@ class AdamW(_Builtin):
         amsgrad: bool | None = False,
         *,
         betas: tuple[_Number | None, _Number | None] = ...,
+        sketch: float | Mapping[str, Any] | None = None,
         groups: Sequence[Mapping[str, Any]] | None = None,
         lr_scales: Mapping[str, float] | None = None,
         replicated: bool | None = None,
@@ -117,6 +120,23 @@ class RMSProp(_Builtin):
         weight_decay: _Number | None = None,
         eps: _Number = 1e-08,
         *,
+        sketch: float | Mapping[str, Any] | None = None,
+        groups: Sequence[Mapping[str, Any]] | None = None,
+        lr_scales: Mapping[str, float] | None = None,
+        replicated: bool | None = None,
+    ) -> None: ...
+
+class Adagrad(_Builtin):
+    """Adagrad in PyTorch's form."""
+    def __init__(
+        self,
+        params: Any,
+        lr: _Number,
+        eps: _Number = 1e-10,
+        initial_accumulator: _Number = 0,
+        weight_decay: _Number | None = None,
+        *,
+        sketch: float | Mapping[str, Any] | None = None,
         groups: Sequence[Mapping[str, Any]] | None = None,
         lr_scales: Mapping[str, float] | None = None,
         replicated: bool | None = None,

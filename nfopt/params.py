@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from nfopt import devices
-from nfopt.errors import NfoptError, nearest, some
+from nfopt.errors import NfoptError, located, nearest, some
+from nfopt.sparse import check_sparse, is_sparse, values_of
 from nfopt.trees import Flat, Keys, PyTree, is_array, is_trainable
 
 RESERVED = "_nfopt"
@@ -119,6 +120,11 @@ def select(
                 "tree like the params that the optimizer was built with."
                 + (f" {nearest(path, strays)}" if strays else "")
             )
+        chosen[path] = leaf
+        if what == "gradient" and is_sparse(leaf):
+            with located(f"The SparseGrad at {path!r}"):
+                check_sparse(leaf, expected.shape)
+            continue
         if jnp.shape(leaf) != (shape := lead + expected.shape):
             raise NfoptError(shape_message(f"{what} at {path!r}", jnp.shape(leaf), shape))
         if not jnp.issubdtype(jnp.result_type(leaf), jnp.floating):
@@ -126,10 +132,11 @@ def select(
                 f"The {what} at {path!r} has dtype {jnp.result_type(leaf)}; it must be a real "
                 "floating-point array."
             )
-        chosen[path] = leaf
     if len(chosen) < len(leaves):
         known = model.shapes.keys() | model.others
-        if extra := [path for path in leaves if path not in known and is_trainable(leaves[path])]:
+        if extra := [
+            path for path in leaves if path not in known and is_trainable(values_of(leaves[path]))
+        ]:
             raise NfoptError(
                 f"Extra {what} at {some(extra)}: the optimizer was not built with it. Build one "
                 "for the new params, and carry the states over with adopt."

@@ -12,11 +12,13 @@ from nfopt import hypers, selectors
 from nfopt.errors import NfoptError, located, nearest, some, suggest
 from nfopt.hypers import Hyper, Hypers, declared
 from nfopt.params import RESERVED, Model
-from nfopt.registry import RULES, WRAPPERS, find_rule
+from nfopt.registry import RULES, WRAPPERS, find_rule, require_rowwise
 from nfopt.rules.base import Rule
 from nfopt.selectors import SELECTORS
+from nfopt.storage.sketch import Sketch
 
 DEFAULT = "default"  # the name of the group that the top level makes
+STORAGE_KEYS = ("sketch",)  # inherited like hyperparameters, but unknown to the rule
 GROUP_KEYS = ("name", "opt", "frozen", *SELECTORS)
 TOP_KEYS = ("opt", "groups", "lr_scales")
 
@@ -32,6 +34,7 @@ class Group:
     inherits: bool  # whether it takes the top level's rule and hyperparameters
     own: Hypers  # what the group itself was given
     hypers: Hypers  # with inherited values and defaults
+    sketch: Sketch | None = None
 
     def takes_from_top(self, name: str) -> bool:
         return self.inherits and name in self.hypers and name not in self.own
@@ -123,7 +126,7 @@ def build_plan(
         rule = find_rule(top.pop("opt", None))
         _refuse_wrappers(top)
         if rule:
-            top = hypers.check_all(rule, top, (*TOP_KEYS, *WRAPPERS))
+            top = _checked(rule, top, (*TOP_KEYS, *WRAPPERS))
         elif top:
             _refuse_without_rule(top, (*TOP_KEYS, *WRAPPERS))
 
@@ -186,19 +189,36 @@ def _group(
     # Scripts that switch between rules turn off features that only some of them have.
     foreign = {key for other in RULES.values() for key in declared(other)} - set(declared(rule))
     own = {key: value for key, value in own.items() if value is not None or key not in foreign}
-    own = hypers.check_all(rule, own, GROUP_KEYS)
+    own = _checked(rule, own, GROUP_KEYS)
     return Group(name, paths, selector, rule, inherits="opt" not in spec, own=own, hypers={})
+
+
+def _checked(rule: type[Rule], given: Hypers, other_keys: Sequence[str]) -> dict[str, Any]:
+    """A level's hyperparameters and storage settings, checked."""
+    storage = {key: given[key] for key in STORAGE_KEYS if key in given}
+    _sketch(rule, storage)
+    rest = {key: value for key, value in given.items() if key not in storage}
+    return {**hypers.check_all(rule, rest, (*other_keys, *STORAGE_KEYS)), **storage}
+
+
+def _sketch(rule: type[Rule], given: Hypers) -> Sketch | None:
+    if given.get("sketch") is None or given["sketch"] is False:
+        return None
+    with located("sketch"):
+        require_rowwise(rule, "keep its buffers in sketches")
+        return Sketch.parse(given["sketch"])
 
 
 def _complete(group: Group, top: Hypers) -> Group:
     if group.rule is None or not group.paths:
         return group
+    given = {**(top if group.inherits else {}), **group.own}
     try:
-        values = hypers.with_defaults(group.rule, {**(top if group.inherits else {}), **group.own})
+        values = hypers.with_defaults(group.rule, given)
     except NfoptError as error:
         why = "" if group.inherits else " A group with its own opt inherits nothing."
         raise NfoptError(f"{place(group)}: {error}{why}") from None
-    return dataclasses.replace(group, hypers=values)
+    return dataclasses.replace(group, hypers=values, sketch=_sketch(group.rule, given))
 
 
 def _refuse_wrappers(given: Hypers) -> None:
@@ -211,7 +231,7 @@ def _refuse_wrappers(given: Hypers) -> None:
 
 def _refuse_without_rule(given: Hypers, known: Sequence[str]) -> None:
     key, value = next(iter(given.items()))
-    if any(key in declared(rule) for rule in RULES.values()):
+    if key in STORAGE_KEYS or any(key in declared(rule) for rule in RULES.values()):
         fix = "Add an opt beside it, or move it into the groups."
     else:
         fix = suggest(key, known)

@@ -67,3 +67,12 @@ def find_rule(opt: Any) -> type[Rule] | None:
     if isinstance(opt, type) and hasattr(opt, "_as_rule"):
         return opt._as_rule()
     raise NfoptError(f"opt must be a name or a class, such as 'Adam' or nfopt.Adam, got {opt!r}.")
+
+
+def require_rowwise(rule: type[Rule], task: str) -> None:
+    if not rule.rowwise:
+        able = ", ".join(name for name, other in RULES.items() if other.rowwise)
+        raise NfoptError(
+            f"{rule.__name__} does not work row by row, so it cannot {task}. Put the table in a "
+            f"group with one of {able}."
+        )

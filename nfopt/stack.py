@@ -66,7 +66,7 @@ def run_stack(
     for layer in sorted(layers, key=lambda layer: layer.wrapper.follows_updates)[::-1]:
         wrapper, at = bind(plan, layer, itr, changes)
         inner = functools.partial(wrapper.update, inner=inner, call=Call(keywords, at))
-    return inner(run)
+    return inner(run.replace(grads=engine.coalesced(run.grads, run.params)))
 
 
 def check_keywords(plan: Plan, keywords: Mapping[str, Any]) -> None:

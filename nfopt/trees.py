@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from nfopt.errors import NfoptError
+from nfopt.sparse import is_sparse
 
 PyTree = Any
 Keys = tuple[str, ...]
@@ -16,7 +17,7 @@ Keys = tuple[str, ...]
 
 @dataclass(frozen=True)
 class Flat:
-    """A pytree's leaves by path. `None` counts as a leaf."""
+    """A pytree's leaves by path. `None` and `SparseGrad` count as leaves."""
 
     leaves: dict[str, Any]
     keys: list[Keys]
@@ -43,7 +44,7 @@ class Flat:
 
 
 def _is_leaf(node: object) -> bool:
-    return node is None
+    return node is None or is_sparse(node)
 
 
 def _key_name(key: Any) -> str:

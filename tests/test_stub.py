@@ -49,6 +49,8 @@ def rule_arguments(rule):
     yield from ("self", "params: Any", *hyperparameters(rule), "*")
     if "beta1" in declared(rule):
         yield "betas: tuple[_Number | None, _Number | None] = ..."
+    if rule.rowwise:
+        yield "sketch: float | Mapping[str, Any] | None = None"
     yield "groups: Sequence[Mapping[str, Any]] | None = None"
     yield "lr_scales: Mapping[str, float] | None = None"
     yield "replicated: bool | None = None"

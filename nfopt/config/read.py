@@ -136,7 +136,7 @@ def _value(key: str, value: Any) -> Any:
     if isinstance(value, dict) and ("schedule" in value or "name" in value):
         with located(str(key)):
             return _schedule(_unpack_kwargs(value, "schedule"))
-    return _scalar(value)
+    return _settings(value) if key == "sketch" and isinstance(value, dict) else _scalar(value)
 
 
 def _scalar(value: Any) -> Any:

@@ -40,6 +40,8 @@ class Body:
     weight: Callable[[PyTree], Any] | None
     compute_dtype: Any
     share_perturbation: bool
+    tables: frozenset[str]
+    on_dense: str
     axis_name: str | None
 
     def run(self, state: TrainState, batch: PyTree, overrides: Any) -> tuple[TrainState, Any]:
@@ -82,7 +84,9 @@ class Body:
         """The gradients to step with, and the metrics and model state at the params themselves."""
         tree = Flat.of(state.params)
         trained = self.opt._select("parameter", tree)
-        objective = Objective(self.loss_fn, tree, state.model_state, self.compute_dtype)
+        objective = Objective(
+            self.loss_fn, tree, state.model_state, self.compute_dtype, self.tables, self.on_dense
+        )
         sam = self.opt._plan.layer("sam")
         if sam is None:
             return average(lambda key, batch: objective(trained, key, batch))

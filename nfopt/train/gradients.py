@@ -1,14 +1,17 @@
 """The loss and its gradients on one batch, averaged over micro-batches and devices."""
 
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from nfopt.autodiff.grad import differentiate
 from nfopt.engine import cast_like, widen
 from nfopt.errors import NfoptError
+from nfopt.sparse import PADDING, SparseGrad, is_sparse, psum
 from nfopt.train import batches
 from nfopt.trees import Flat, PyTree, is_trainable
 
@@ -29,10 +32,14 @@ class Objective:
     params: Flat
     model_state: PyTree
     compute_dtype: Any
+    tables: Collection[str]  # the paths whose gradients are sparse
+    on_dense: str
 
     def __call__(self, trained: Arrays, key: jax.Array, batch: PyTree) -> Outcome:
-        gradient = jax.value_and_grad(self._loss, has_aux=True)
-        (_, (metrics, model_state)), grads = gradient(trained, key, self._cast(batch))
+        loss = functools.partial(self._loss, key=key, batch=self._cast(batch))
+        (_, (metrics, model_state)), grads = differentiate(
+            loss, trained, self.tables, self.on_dense
+        )
         return Outcome(grads, metrics, model_state)
 
     def _cast(self, tree: PyTree) -> PyTree:
@@ -113,33 +120,48 @@ class Averager:
         def weighted(part: Any) -> Outcome:
             key, batch, share = part
             outcome = evaluate(key, batch)
-            return outcome if self.is_whole else jax.tree.map(lambda x: _times(x, share), outcome)
+            if self.is_whole:
+                return outcome
+            return jax.tree.map(lambda x: _times(x, share), outcome, is_leaf=is_sparse)
 
         first = jax.tree.map(lambda x: x[0], inputs)
         if len(self.shares) == 1:
             return self._sum_over_devices(weighted(first))
 
-        def add(total: Outcome, part: Any) -> tuple[Outcome, None]:
-            return jax.tree.map(_add_or_replace, total, compute(part)), None
-
         # Under jit, the loss is traced once for both the shapes and the loop.
-        compute = jax.jit(weighted)
-        zeros = jax.tree.map(jnp.zeros_like, compute.eval_shape(first))
-        return self._sum_over_devices(jax.lax.scan(add, zeros, inputs, reverse=True)[0])
+        compute = jax.jit(lambda part: _sparse_apart(weighted(part)))
+
+        def add(total: Outcome, part: Any) -> tuple[Outcome, Arrays]:
+            dense, sparse = compute(part)
+            return jax.tree.map(_add_or_replace, total, dense), sparse
+
+        zeros = jax.tree.map(jnp.zeros_like, compute.eval_shape(first)[0])
+        total, stacked = jax.lax.scan(add, zeros, inputs, reverse=True)
+        joined = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), stacked)
+        return self._sum_over_devices(total._replace(grads={**total.grads, **joined}))
 
     def _sum_over_devices(self, tree: PyTree) -> PyTree:
         if self.axis_name is None:
             return tree
 
-        def combine(leaf: jax.Array) -> jax.Array:
-            if is_trainable(leaf):
-                return jax.lax.psum(leaf, self.axis_name)
+        def combine(leaf: Any) -> Any:
+            if is_sparse(leaf) or is_trainable(leaf):
+                return psum(leaf, self.axis_name)
             return jax.lax.all_gather(leaf, self.axis_name)[0]
 
-        return jax.tree.map(combine, tree)
+        return jax.tree.map(combine, tree, is_leaf=is_sparse)
 
 
-def _times(leaf: jax.Array, share: jax.Array) -> jax.Array:
+def _sparse_apart(outcome: Outcome) -> tuple[Outcome, Arrays]:
+    """Sparse gradients are summed by joining them, so the loop stacks them."""
+    sparse = {path: grad for path, grad in outcome.grads.items() if is_sparse(grad)}
+    dense = {path: grad for path, grad in outcome.grads.items() if path not in sparse}
+    return outcome._replace(grads=dense), sparse
+
+
+def _times(leaf: Any, share: jax.Array) -> Any:
+    if is_sparse(leaf):
+        return SparseGrad(jnp.where(share > 0, leaf.indices, PADDING), _times(leaf.values, share))
     if not is_trainable(leaf):
         return leaf
     leaf = widen(leaf)

@@ -1,13 +1,14 @@
 """A compiled train step, from a loss function and an optimizer."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 
 from nfopt import devices as device_axis
 from nfopt import overrides as overriding
+from nfopt.autodiff.grad import ON_DENSE, find_tables
 from nfopt.engine import cast_like, widen
 from nfopt.errors import NfoptError
 from nfopt.hypers import Hyper
@@ -31,7 +32,9 @@ def make_train_step(
     weight: Callable[[PyTree], Any] | None = None,
     compute_dtype: Any = None,
     share_perturbation: bool = False,
-    axis_name: str = "devices",
+    sparse: str | Sequence[str] | None = None,
+    on_dense: Literal["error", "dense"] = "error",
+    axis_name: str = device_axis.AXIS_NAME,
 ) -> "TrainStep":
     """Makes a compiled step that donates its state: `state, metrics = step(state, batch)`.
 
@@ -58,6 +61,7 @@ def make_train_step(
             stored params, the gradients and the model state keep their types.
         share_perturbation: For SAM, perturb once, by the whole batch's gradient. By default each
             device and micro-batch perturbs by its own.
+        sparse, on_dense: Globs for tables that get sparse gradients, as in `value_and_grad`.
         axis_name: The name of pmap's axis, for collectives in the model.
     """
     loss_fn = getattr(loss_fn, "apply", loss_fn)
@@ -76,8 +80,18 @@ def make_train_step(
         )
     if share_perturbation and not opt._plan.layer("sam"):
         raise NfoptError("share_perturbation is for SAM, and this optimizer has none.")
+    ON_DENSE.check("on_dense", on_dense)
+    tables = set() if sparse is None else find_tables(sparse, opt._plan.model.shapes)
+    trained_tables = frozenset(tables & opt._plan.trained.keys())
     replicas = _pick_devices(devices)
-    settings = (int(micro_batches), weight, compute_dtype, share_perturbation)
+    settings = (
+        int(micro_batches),
+        weight,
+        compute_dtype,
+        share_perturbation,
+        trained_tables,
+        on_dense,
+    )
     body = Body(loss_fn, opt, *settings, axis_name if replicas else None)
     return TrainStep(body, replicas)
 

@@ -4,7 +4,9 @@ import jax
 import jax.numpy as jnp
 
 from nfopt.engine import Entry, Run
+from nfopt.errors import NfoptError, some
 from nfopt.hypers import hyper
+from nfopt.sparse import is_sparse
 from nfopt.wrappers.base import Call, Inner, Wrapper, update_when
 
 
@@ -33,6 +35,11 @@ class Accumulate(Wrapper):
         return {"window_calls": jnp.zeros((), jnp.int32), "window_used": jnp.zeros((), bool)}
 
     def update(self, run: Run, inner: Inner, call: Call) -> Run:
+        if sparse := [path for path, grad in run.grads.items() if is_sparse(grad)]:
+            raise NfoptError(
+                f"Accumulate cannot take the SparseGrad at {some(sparse)}: its mean would be as "
+                "large as the table. Use make_train_step(..., micro_batches=k), or dense gradients."
+            )
         weight = call.keywords.get("weight", 1)
         calls = run.shared["window_calls"] + 1
         used = run.shared["window_used"] | (weight > 0)

@@ -8,7 +8,8 @@ from typing import Any, ClassVar, TypeVar
 import jax
 import jax.numpy as jnp
 
-from nfopt.engine import Entry, Run, cast_like, widen
+from nfopt.engine import Entry, Run, cast_like, maths_dtype, widen
+from nfopt.sparse import map_values, values_of
 
 T = TypeVar("T")
 Inner = Callable[[Run], Run]
@@ -127,15 +128,18 @@ def pick(condition: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
     return cast_like(jnp.where(condition, a, b), b)
 
 
-def global_norm(arrays: list[jax.Array]) -> jax.Array:
-    squares = [jnp.sum(widen(x) * widen(x)) for x in arrays]
-    return jnp.sqrt(_total(squares))
+def global_norm(grads: Mapping[str, Any]) -> jax.Array:
+    return jnp.sqrt(_total([jnp.sum(x * x) for x in _arrays(grads)]))
 
 
-def all_finite(arrays: list[jax.Array]) -> jax.Array:
+def all_finite(grads: Mapping[str, Any]) -> jax.Array:
     # x - x is 0 for a finite x and NaN otherwise. Unlike isfinite(x).all(), XLA sums it without
     # a temporary, and unlike sum(x) it cannot overflow.
-    return jnp.isfinite(_total([jnp.sum(widen(x) - widen(x)) for x in arrays]))
+    return jnp.isfinite(_total([jnp.sum(x - x) for x in _arrays(grads)]))
+
+
+def _arrays(grads: Mapping[str, Any]) -> list[jax.Array]:
+    return [widen(values_of(grad)) for grad in grads.values()]
 
 
 def _total(numbers: list[jax.Array]) -> jax.Array:
@@ -145,7 +149,6 @@ def _total(numbers: list[jax.Array]) -> jax.Array:
     return jnp.sum(jnp.stack([x.astype(dtype) for x in numbers]))
 
 
-def scaled(array: jax.Array, factor: Any) -> jax.Array:
-    """`array * factor`, in float32 or wider."""
-    array = widen(array)
-    return array * jnp.asarray(factor, array.dtype)
+def scaled(grad: Any, factor: Any) -> Any:
+    """A dense or sparse gradient times `factor`, in float32 or wider."""
+    return map_values(lambda x: widen(x) * jnp.asarray(factor, maths_dtype(x)), grad)

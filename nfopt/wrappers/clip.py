@@ -27,7 +27,7 @@ class ClipGlobalNorm(Wrapper):
     key = "clip_norm"
 
     def update(self, run: Run, inner: Inner, call: Call) -> Run:
-        norm = global_norm(list(run.grads.values()))
+        norm = global_norm(run.grads)
         limit = cast(self.max_norm, norm.dtype)
         factor = jnp.where(norm > limit, limit / jnp.maximum(norm, limit), 1)
         return inner(run.replace(grads={path: scaled(g, factor) for path, g in run.grads.items()}))

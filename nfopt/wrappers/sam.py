@@ -4,8 +4,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from nfopt.engine import Run, cast_like, widen
+from nfopt.engine import Run, cast_like, coalesced, widen
 from nfopt.hypers import Scalar, cast, hyper
+from nfopt.sparse import values_of
+from nfopt.storage.rows import Rows
 from nfopt.wrappers.base import Call, Inner, Wrapper, all_finite, global_norm, scaled
 
 
@@ -39,24 +41,28 @@ class SAM(Wrapper):
         # get the nearby point, then with the gradients there in place of the function.
         if "grad_fn" not in call.keywords:
             return run.replace(params=self._nearby(run, call))
-        return inner(run.replace(grads=second_gradients(run.grads, call.keywords["grad_fn"])))
+        second = coalesced(call.keywords["grad_fn"], run.params)
+        return inner(run.replace(grads=second_gradients(run.grads, second)))
 
     def _nearby(self, run: Run, call: Call) -> dict[str, jax.Array]:
-        def weighted(path: str, x: Any) -> Any:
-            return scaled(x, jnp.abs(run.params[path])) if call.at(path).adaptive else x
+        rows = {path: Rows.touched_by(grad, run.params[path]) for path, grad in run.grads.items()}
+        here = {path: widen(rows[path].take(run.params[path])) for path in rows}
 
-        directions = {path: weighted(path, grad) for path, grad in run.grads.items()}
-        norm = global_norm(list(directions.values()))
+        def weighted(path: str, x: Any) -> Any:
+            return scaled(x, jnp.abs(here[path])) if call.at(path).adaptive else x
+
+        directions = {path: weighted(path, values_of(grad)) for path, grad in run.grads.items()}
+        norm = global_norm(directions)
         inverse = jnp.where(norm > 0, 1 / jnp.where(norm > 0, norm, 1), 0)
         params = dict(run.params)
         for path, direction in directions.items():
-            param = widen(params[path])
             move = scaled(weighted(path, direction), cast(call.at(path).rho, norm.dtype) * inverse)
-            params[path] = cast_like(param + move.astype(param.dtype), params[path])
+            there = here[path] + move.astype(here[path].dtype)
+            params[path] = cast_like(rows[path].put(params[path], there), params[path])
         return params
 
 
 def second_gradients(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
     """`second`, or NaN if `first` is not finite: the nearby point then had no meaning."""
-    factor = jnp.where(all_finite(list(first.values())), 1.0, jnp.nan)
+    factor = jnp.where(all_finite(first), 1.0, jnp.nan)
     return {path: scaled(grad, factor) for path, grad in second.items()}

@@ -21,7 +21,7 @@ class SkipNonFinite(Wrapper):
         return {"skipped_steps": jnp.zeros((), jnp.int32)}
 
     def update(self, run: Run, inner: Inner, call: Call) -> Run:
-        finite = all_finite(list(run.grads.values()))
+        finite = all_finite(run.grads)
         run = update_when(finite, inner, run)
         return run.with_shared(skipped_steps=run.shared["skipped_steps"] + jnp.where(finite, 0, 1))
 

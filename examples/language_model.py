@@ -1,0 +1,103 @@
+"""Trains a word-level language model whose embedding has sparse gradients and sketched state.
+
+uv run examples/language_model.py --config configs/language_model.yaml --text FILE
+"""
+
+import argparse
+import math
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+import haiku as hk
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import text
+from tqdm import trange
+
+import nfopt
+
+DEFAULT_CONFIG = Path(__file__).parent.parent / "configs" / "language_model.yaml"
+CONTEXT = 3
+WIDTH = 64
+HIDDEN = 128
+BATCH_SIZE = 256
+# The model reads every word but predicts only the most common ones, and "another word" for the
+# rest. A softmax over the whole vocabulary would have a dense gradient, and take all the time.
+PREDICTED = 2000
+
+
+def language_model(vocabulary: int) -> hk.Transformed:
+    """The mean loss of predicting each window's last word from the others. Plain Haiku."""
+
+    def loss(windows: jax.Array) -> jax.Array:
+        init = hk.initializers.TruncatedNormal(0.1)
+        x = hk.Embed(vocabulary, WIDTH, w_init=init, name="embed")(windows[:, :-1])
+        x = jax.nn.relu(hk.Linear(HIDDEN, name="hidden")(x.reshape(len(x), -1)))
+        logits = hk.Linear(min(vocabulary, PREDICTED), name="head")(x)
+        targets = jnp.where(windows[:, -1] < PREDICTED, windows[:, -1], text.UNKNOWN)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, targets).mean()
+
+    return hk.transform(loss)
+
+
+def init_params(model: hk.Transformed, seed: int) -> hk.Params:
+    return jax.jit(model.init)(jax.random.key(seed), np.zeros((1, CONTEXT + 1), np.int32))
+
+
+def train(
+    step: nfopt.TrainStep, params: hk.Params, ids: np.ndarray, seed: int, steps: Iterable[int]
+) -> nfopt.TrainState:
+    stream = text.batches(text.windows(ids, CONTEXT + 1), BATCH_SIZE, seed)
+    state = step.init(jax.random.key(seed), params)
+    for _ in steps:
+        state, _ = step(state, next(stream))
+    return state
+
+
+def perplexity(model: hk.Transformed, params: hk.Params, ids: np.ndarray) -> float:
+    examples, apply = text.windows(ids, CONTEXT + 1), jax.jit(model.apply)
+    parts = [examples[start : start + 1024] for start in range(0, len(examples), 1024)]
+    total = sum(len(part) * float(apply(params, None, part)) for part in parts)
+    return math.exp(min(total / len(examples), 700))
+
+
+def megabytes(tree: object) -> float:
+    return sum(leaf.nbytes for leaf in jax.tree.leaves(tree)) / 1e6
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    add = parser.add_argument
+    add("--config", type=Path, default=DEFAULT_CONFIG, help="default: configs/language_model.yaml")
+    add("--text", type=Path, help="a UTF-8 file; default: the Python documentation")
+    add("--steps", type=int, default=500, help="default: 500, as the default config's schedule")
+    add("--seed", type=int, default=0)
+    args = parser.parse_args()
+    if args.steps < 1 or not 0 <= args.seed < 2**31:
+        parser.error("--steps must be at least 1, and --seed in [0, 2^31)")
+    try:
+        corpus = text.load(args.text)
+        model = language_model(corpus.vocabulary)
+        params = init_params(model, args.seed)
+        opt = nfopt.from_config(params, args.config)
+        print(opt.describe())
+        print(f"{len(corpus.train):,} training words, {corpus.vocabulary:,} distinct", flush=True)
+        step = nfopt.make_train_step(model, opt, sparse="*/embeddings")
+        state = train(step, params, corpus.train, args.seed, trange(args.steps, unit="step"))
+    except (OSError, ValueError) as error:
+        sys.exit(f"error: {error}")
+
+    table_state = megabytes(state.opt_states.get("embed"))
+    print(
+        f"state memory: {megabytes(state.opt_states):.2f} MB, of which the embedding has "
+        f"{table_state:.2f} MB (dense Adam: {2 * megabytes(params['embed']):.2f} MB)"
+    )
+    trained, _ = step.eval_variables(state)
+    print(f"validation perplexity: {perplexity(model, trained, corpus.valid):.1f}")
+
+
+if __name__ == "__main__":
+    main()

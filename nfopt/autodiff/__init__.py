@@ -1,0 +1,1 @@
+"""Sparse gradients from an unmodified model. `grad` explains the method."""

@@ -1,0 +1,126 @@
+"""`value_and_grad`, with sparse gradients for embedding tables.
+
+The loss is traced to a jaxpr, and evaluated with zeros added to the result of each lookup. The
+gradient of those zeros is the gradient of the rows that were read.
+"""
+
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+
+from nfopt.autodiff.rewrite import BySite, DenseUseError, Rewriter, Table
+from nfopt.errors import NfoptError
+from nfopt.hypers import Hyper
+from nfopt.selectors import matching
+from nfopt.sparse import SparseGrad
+from nfopt.trees import Flat, PyTree, is_trainable
+
+Arrays = dict[str, Any]
+ON_DENSE = Hyper(kind="static", choices=("error", "dense"))
+
+
+def value_and_grad(
+    loss_fn: Callable[..., Any],
+    has_aux: bool = False,
+    sparse: str | Sequence[str] = "*/embeddings",
+    *,
+    on_dense: Literal["error", "dense"] = "error",
+) -> Callable[..., tuple[Any, PyTree]]:
+    """Like `jax.value_and_grad`, but the gradient of each matching table is a `SparseGrad`.
+
+    It finds the lookups of `hk.Embed`, Flax's `Embed`, indexing, `jnp.take` and slices of whole
+    rows, also inside jit, scan, remat, vmap and cond. It never drops gradient.
+
+    >>> def loss(params, ids):
+    ...     return params["embed"]["embeddings"][ids].sum()
+    >>> params = {"embed": {"embeddings": jnp.ones((1000, 2))}}
+    >>> _, grads = value_and_grad(loss)(params, jnp.array([7, 3]))
+    >>> grads["embed"]["embeddings"].indices.tolist()
+    [7, 3]
+
+    Args:
+        loss_fn: Its first argument is the params. It is traced, as under jit.
+        has_aux: Whether it returns `(loss, aux)`.
+        sparse: Globs on the paths of the tables.
+        on_dense: What to do for a table that also gets gradient in another way, from tied output
+            weights or an L2 term: raise an `"error"`, or return a `"dense"` gradient for it.
+    """
+    ON_DENSE.check("on_dense", on_dense)
+
+    @functools.wraps(loss_fn)
+    def wrapped(params: PyTree, *args: Any, **kwargs: Any) -> tuple[Any, PyTree]:
+        tree = Flat.of(params)
+        arrays = {path: leaf for path, leaf in tree.leaves.items() if is_trainable(leaf)}
+
+        def with_aux(arrays: Arrays) -> tuple[Any, Any]:
+            out = loss_fn(tree.rebuild(arrays), *args, **kwargs)
+            if has_aux and not (isinstance(out, tuple | list) and len(out) == 2):
+                raise NfoptError("With has_aux, loss_fn must return a pair, (loss, aux).")
+            return (out[0], out[1]) if has_aux else (out, None)
+
+        out, grads = differentiate(with_aux, arrays, find_tables(sparse, arrays), on_dense)
+        return out if has_aux else out[0], tree.rebuild({**dict.fromkeys(tree.leaves), **grads})
+
+    return wrapped
+
+
+def find_tables(sparse: Any, arrays: Mapping[str, Any]) -> set[str]:
+    tables = matching(sparse, arrays, "sparse")
+    for path in tables:
+        if not arrays[path].shape:
+            raise NfoptError(
+                f"sparse picks {path!r}, a scalar, which has no rows. Narrow the glob."
+            )
+    return tables
+
+
+def differentiate(
+    loss: Callable[[Arrays], tuple[Any, Any]],
+    arrays: Arrays,
+    tables: Collection[str],
+    on_dense: str,
+) -> tuple[tuple[Any, Any], Arrays]:
+    """`jax.value_and_grad(loss, has_aux=True)(arrays)`, with sparse gradients for `tables`."""
+    if not tables:
+        return jax.value_and_grad(loss, has_aux=True)(arrays)
+    jaxpr, out_shapes = jax.make_jaxpr(loss, return_shape=True)(arrays)
+
+    def evaluate(arrays: Arrays, nudges: BySite) -> tuple[Any, tuple[Any, BySite]]:
+        rewriter = Rewriter(arrays)
+        args = [Table(path) if path in tables else arrays[path] for path in sorted(arrays)]
+        outputs, ids = rewriter.run(jaxpr, args, nudges)
+        outputs = rewriter.dense(outputs, "being returned")
+        value, aux = jax.tree.unflatten(jax.tree.structure(out_shapes), outputs)
+        return value, (aux, ids)
+
+    def zero_nudges(arrays: Arrays) -> BySite:
+        _, (_, ids) = evaluate(arrays, {})
+        return {site: arrays[site[0]][ids[site]] for site in ids}
+
+    nudges = jax.tree.map(jnp.zeros_like, jax.eval_shape(zero_nudges, arrays))
+    try:
+        # The tables are differentiated too, so that their guards see any dense use.
+        gradient = jax.value_and_grad(evaluate, argnums=(0, 1), has_aux=True)
+        (value, (aux, ids)), (grads, rows) = gradient(arrays, nudges)
+    except DenseUseError as error:
+        if on_dense == "error":
+            raise NfoptError(str(error)) from None
+        return differentiate(loss, arrays, set(tables) - {error.path}, on_dense)
+    for path in tables:
+        sites = [site for site in ids if site[0] == path]
+        grads[path] = _join([ids[s] for s in sites], [rows[s] for s in sites], arrays[path])
+    return (value, aux), grads
+
+
+def _join(ids: list[jax.Array], rows: list[jax.Array], table: jax.Array) -> SparseGrad:
+    row_shape = table.shape[1:]
+    indices = jnp.concatenate([jnp.zeros(0, jnp.int32), *(x.ravel() for x in ids)])
+    flat = [x.reshape(i.size, *row_shape) for i, x in zip(ids, rows, strict=True)]
+    values = jnp.concatenate(
+        [jnp.zeros((0, *row_shape), flat[0].dtype if flat else table.dtype), *flat]
+    )
+    real = (indices >= 0).reshape((indices.size,) + (1,) * len(row_shape))
+    return SparseGrad(indices, jnp.where(real, values, 0))

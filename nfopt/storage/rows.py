@@ -1,0 +1,45 @@
+"""Reading and writing the rows of an array that an update touches."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from nfopt.sparse import is_sparse
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Some rows of a table, or all of an array of any shape."""
+
+    shape: tuple[int, ...]  # the parameter's
+    indices: jax.Array | None  # sorted and distinct, as `coalesce` leaves them; None is all
+
+    @classmethod
+    def touched_by(cls, grad: Any, param: jax.Array) -> "Rows":
+        return cls(param.shape, grad.indices if is_sparse(grad) else None)
+
+    @property
+    def ids(self) -> jax.Array:
+        """The row ids. Those from `shape[0]` on are padding."""
+        return jnp.arange(self.shape[0], dtype=jnp.int32) if self.indices is None else self.indices
+
+    def _is_whole(self, array: jax.Array) -> bool:
+        return self.indices is None or array.shape[:1] != self.shape[:1]
+
+    def take(self, array: jax.Array) -> jax.Array:
+        """The rows of `array`. Padding reads the last row. An array without rows comes whole."""
+        if self._is_whole(array):
+            return array
+        if not len(array):
+            return jnp.zeros((len(self.ids), *array.shape[1:]), array.dtype)
+        return array.at[self.ids].get(mode="clip", indices_are_sorted=True)
+
+    def put(self, array: jax.Array, rows: jax.Array) -> jax.Array:
+        """`array` with its rows replaced. Padding is dropped."""
+        if self._is_whole(array):
+            return rows
+        return array.at[self.ids].set(
+            rows.astype(array.dtype), mode="drop", indices_are_sorted=True, unique_indices=True
+        )
