@@ -8,6 +8,7 @@ import math
 import sys
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import haiku as hk
 import jax
@@ -48,12 +49,17 @@ def init_params(model: hk.Transformed, seed: int) -> hk.Params:
 
 
 def train(
-    step: nfopt.TrainStep, params: hk.Params, ids: np.ndarray, seed: int, steps: Iterable[int]
+    step: nfopt.TrainStep,
+    params: hk.Params,
+    ids: np.ndarray,
+    seed: int,
+    steps: Iterable[int],
+    overrides: dict[str, Any] | None = None,
 ) -> nfopt.TrainState:
     stream = text.batches(text.windows(ids, CONTEXT + 1), BATCH_SIZE, seed)
     state = step.init(jax.random.key(seed), params)
     for _ in steps:
-        state, _ = step(state, next(stream))
+        state, _ = step(state, next(stream), overrides=overrides)
     return state
 
 
