@@ -7,9 +7,7 @@ import argparse
 import math
 import sys
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
-from typing import Any
 
 import haiku as hk
 import jax
@@ -24,8 +22,7 @@ import nfopt
 DEFAULT_CONFIG = Path(__file__).parent.parent / "configs" / "hybrid.yaml"
 LABEL_SMOOTHING = 0.1
 EVAL_BATCH_SIZE = 512
-# Simulated CPU devices deadlock when many steps with collectives are queued, so the loop waits.
-WAIT_EVERY = 10
+LOG_EVERY = 10  # reading the loss waits for the devices
 
 
 def parse_args() -> argparse.Namespace:
@@ -56,6 +53,7 @@ def find_devices(count: int | None, batch_size: int) -> list[jax.Device]:
 
 def train(
     net: hk.Transformed,
+    key: jax.Array,
     params: hk.Params,
     opt: nfopt.Optimizer,
     stream: Iterator[Split],
@@ -64,29 +62,24 @@ def train(
 ) -> hk.Params:
     """Takes one batch from the stream for each step, and returns the weights to evaluate."""
 
-    def loss_fn(params: hk.Params, batch: Split) -> jax.Array:
+    def loss_fn(params: hk.Params, rng: jax.Array, batch: Split) -> jax.Array:
         logits = net.apply(params, batch.images)
         targets = jax.nn.one_hot(batch.labels, logits.shape[-1])
         targets = optax.smooth_labels(targets, LABEL_SMOOTHING)
         return optax.softmax_cross_entropy(logits, targets).mean()
 
-    @partial(jax.pmap, axis_name="devices", devices=devices, donate_argnums=(0, 1))
-    def train_step(params: hk.Params, states: Any, batch: Split) -> tuple[Any, Any, jax.Array]:
-        loss, grads = jax.lax.pmean(jax.value_and_grad(loss_fn)(params, batch), "devices")
-        params, states = opt.step(params, grads, states)
-        return params, states, loss
-
-    params, states = nfopt.broadcast(params, devices), opt.broadcast(devices)
+    train_step = nfopt.make_train_step(loss_fn, opt, devices=devices)
+    state = train_step.init(key, params)
     with trange(1, steps + 1, unit="step") as bar:
         for step in bar:
-            batch = jax.tree.map(lambda x: x.reshape(len(devices), -1, *x.shape[1:]), next(stream))
-            params, states, losses = train_step(params, states, batch)
-            if step % WAIT_EVERY == 0 or step == steps:
-                loss = float(nfopt.gather(jax.block_until_ready(losses)))
+            state, metrics = train_step(state, next(stream))
+            if step % LOG_EVERY == 0 or step == steps:
+                loss = float(metrics["loss"])
                 if not math.isfinite(loss):
                     sys.exit(f"error: the loss is {loss} at step {step}; try a lower lr")
                 bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
-    return opt.eval_params(nfopt.gather(params), nfopt.gather(states))
+    params, _ = train_step.eval_variables(state)
+    return params
 
 
 def accuracy(net: hk.Transformed, params: hk.Params, split: Split) -> float:
@@ -126,7 +119,7 @@ def main() -> None:
     )
     warn_if_schedules_end_early(opt, args.steps)
     stream = batches(data.train, args.batch_size, args.seed)
-    params = train(net, params, opt, stream, devices, args.steps)
+    params = train(net, key, params, opt, stream, devices, args.steps)
     print(f"test accuracy: {accuracy(net, params, data.test):.3f}")
 
 
