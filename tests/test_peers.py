@@ -40,12 +40,23 @@ def problem():
     return params, jax.jit(jax.grad(lambda params: classifier_loss.apply(params, *batch)))
 
 
-def train(step, states):
+def train(step, states, nan_at=()):
     params, gradient = problem()
     step = jax.jit(step)
-    for _ in range(STEPS):
-        params, states = step(params, gradient(params), states)
-    return params
+    for itr in range(STEPS):
+        grads = gradient(params)
+        if itr in nan_at:
+            grads["linear"]["b"] = grads["linear"]["b"].at[1].set(jnp.nan)
+        params, states = step(params, grads, states)
+    return params, states
+
+
+def train_with_optax(transform, nan_at=()):
+    def step(params, grads, state):
+        updates, state = transform.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
+    return train(step, transform.init(problem()[0]), nan_at)
 
 
 def with_decay(transform):
@@ -91,20 +102,64 @@ PAIRS = {
             mask=lambda params: jax.tree.map(lambda leaf: leaf.ndim > 1, params),
         ),
     ),
+    # The gradient's norm starts above 0.5 and falls below it.
+    "ClipGlobalNorm": (
+        lambda params: nfopt.ClipGlobalNorm(nfopt.SGD(params, **NESTEROV), 0.5),
+        optax.chain(optax.clip_by_global_norm(0.5), OPTAX_NESTEROV),
+    ),
+    "Accumulate around ClipGlobalNorm": (
+        lambda params: nfopt.Accumulate(nfopt.ClipGlobalNorm(nfopt.Adam(params, 0.02), 0.1), 5),
+        optax.MultiSteps(optax.chain(optax.clip_by_global_norm(0.1), optax.adam(0.02)), 5),
+    ),
 }
 
 
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize(("build", "transform"), PAIRS.values(), ids=PAIRS)
 def test_trains_a_haiku_model_as_optax_does(build, transform):
-    def optax_step(params, grads, state):
-        updates, state = transform.update(grads, state, params)
-        return optax.apply_updates(params, updates), state
+    opt = build(problem()[0])
+    assert_close(train(opt.step, opt.states())[0], train_with_optax(transform)[0], atol=1e-9)
 
-    params, _ = problem()
-    opt = build(params)
-    want = train(optax_step, transform.init(params))
-    assert_close(train(opt.step, opt.states()), want, atol=1e-9)
+
+@pytest.mark.usefixtures("x64")
+def test_lookahead_has_the_fast_and_slow_weights_of_optax():
+    start, _ = problem()
+    transform = optax.lookahead(optax.adam(0.02), sync_period=5, slow_step_size=0.25)
+
+    def optax_step(fast, grads, carry):
+        both = optax.LookaheadParams(fast, carry[0])
+        updates, state = transform.update(grads, carry[1], both)
+        both = optax.apply_updates(both, updates)
+        return both.fast, (both.slow, state)
+
+    state = transform.init(optax.LookaheadParams.init_synced(start))
+    fast, (slow, _) = train(optax_step, (start, state))
+    opt = nfopt.Lookahead(nfopt.Adam(start, 0.02), alpha=0.25, k=5)
+    params, states = train(opt.step, opt.states())
+    assert_close((params, opt.eval_params(params, states)), (fast, slow), atol=1e-9)
+
+
+@pytest.mark.usefixtures("x64")
+def test_ema_is_the_incremental_update_of_optax():
+    start, _ = problem()
+    opt = nfopt.EMA(nfopt.SGD(start, 0.1), decay=0.75)
+
+    def optax_step(params, grads, average):
+        params = jax.tree.map(lambda p, g: p - 0.1 * g, params, grads)
+        return params, optax.incremental_update(params, average, step_size=0.25)
+
+    params, states = train(opt.step, opt.states())
+    assert_close((params, opt.eval_params(params, states)), train(optax_step, start), atol=1e-9)
+
+
+@pytest.mark.usefixtures("x64")
+def test_skips_the_steps_that_optax_skips():
+    nan_at = (0, 4, 5)
+    want, state = train_with_optax(optax.apply_if_finite(optax.adam(0.02), STEPS), nan_at)
+    opt = nfopt.SkipNonFinite(nfopt.Adam(problem()[0], 0.02))
+    params, states = train(opt.step, opt.states(), nan_at)
+    assert_close(params, want, atol=1e-9)
+    assert int(opt.metrics(states)["skipped_steps"]) == int(state.total_notfinite) == len(nan_at)
 
 
 SCHEDULE_PAIRS = {
