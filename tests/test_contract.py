@@ -1,4 +1,4 @@
-"""What every optimizer promises, checked for each rule in the registry.
+"""What every optimizer promises, checked for each rule and wrapper in the registry.
 
 `CASES` is the one list of what is checked: any config, with the keywords that its `step` needs.
 """
@@ -17,7 +17,7 @@ from reference import assert_close
 
 import nfopt
 from nfopt.hypers import declared
-from nfopt.registry import RULES
+from nfopt.registry import RULES, WRAPPERS
 
 pytestmark = pytest.mark.usefixtures("strict")
 
@@ -67,6 +67,29 @@ class Case:
         return functools.partial(opt.step, **self.keywords), opt.states()
 
 
+def quartic_gradients(params):
+    """SAM's second gradients, for any tree. They are zero at zero."""
+
+    def gradient(p):
+        return (p * p * p + p) / 4 if jnp.issubdtype(p.dtype, jnp.floating) else None
+
+    return jax.tree.map(gradient, params)
+
+
+def wrapper_settings(key):
+    """Every number given. A whole one is 2, so that some calls act and some do not."""
+    hypers = declared(WRAPPERS[key]).items()
+    numbers = {name: h for name, h in hypers if h.kind in ("number", "whole")}
+    return {name: sample(h, second=h.kind == "whole") for name, h in numbers.items()}
+
+
+def wrapped(name, config, keys):
+    """The case of `config` inside the wrappers with these keys, each given its keywords."""
+    keywords = {"grad_fn": quartic_gradients, "weight": 3}
+    read = {keyword: keywords[keyword] for key in keys for keyword in WRAPPERS[key].keywords}
+    return Case(name, {key: wrapper_settings(key) for key in keys} | config, read)
+
+
 def with_biases(config, group):
     return config | {"groups": [{"match": "*/b", **group}]}
 
@@ -76,6 +99,8 @@ CASES = [
     *(Case(rule, with_biases(all_on(rule), all_off(rule))) for rule in RULES),
     Case("hybrid", with_biases(all_on("SGD"), all_on("Adam"))),
     Case("frozen", with_biases(all_on("Adam"), {"frozen": True})),
+    *(wrapped(key, all_on("SGD"), [key]) for key in WRAPPERS),
+    wrapped("full_stack", with_biases(all_on("SGD"), all_on("Adam")), WRAPPERS),
 ]
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 
@@ -160,9 +185,10 @@ def test_jit_traces_once_takes_donations_and_equals_eager(case):
         traces.append(arguments)
         return step(*arguments)
 
-    for itr, grads in enumerate(GRADIENTS):
+    calls_per_update = case.config.get("accumulate", {"k": 1})["k"]
+    for call, grads in enumerate(GRADIENTS):
         donated = jax.tree.leaves((params, states))
-        params, states = jitted(params, grads, states, itr)
+        params, states = jitted(params, grads, states, call // calls_per_update)
         assert all(leaf.is_deleted() for leaf in donated)
     assert len(traces) == 1
     assert_same((params, states), eager_result(case))
@@ -294,3 +320,19 @@ def test_every_hyperparameter_changes_some_result(rule):
     got, _ = train(step, states, params, [copies(grads) for grads in GRADIENTS])
     for name in hypers:
         assert largest_difference(got[name], got["unchanged"]) > 1e-4, f"{name} changes nothing"
+
+
+@pytest.mark.parametrize("key", [key for key in WRAPPERS if declared(WRAPPERS[key])])
+def test_every_wrapper_hyperparameter_changes_some_result(key):
+    settings = wrapper_settings(key)
+
+    def result(**changes):
+        # With weight decay: on fixed gradients alone, Lookahead's k = 1 and 2 end alike.
+        case = wrapped(key, numbers_on("SGD") | {key: settings | changes}, [key])
+        trained = train(*case.start(PARAMS))
+        return nfopt.from_config(PARAMS, case.config).eval_params(*trained)
+
+    unchanged = result()
+    for name, hyper in declared(WRAPPERS[key]).items():
+        changed = result(**{name: other_value(hyper, settings.get(name, hyper.default))})
+        assert largest_difference(changed, unchanged) > 1e-4, f"{name} changes nothing"

@@ -5,7 +5,7 @@ import itertools
 import jax
 import numpy as np
 import pytest
-from test_contract import numbers_on, of_kind
+from test_contract import numbers_on, of_kind, wrapper_settings
 
 import nfopt
 from nfopt.registry import RULES
@@ -32,7 +32,27 @@ def configs():
             yield pytest.param(config, id="-".join([rule, *itertools.compress(flags, values)]))
 
 
-@pytest.mark.parametrize("config", list(configs()))
+STACKS = [
+    ["clip_norm"],
+    ["ema"],
+    ["lookahead"],
+    ["skip_nonfinite"],
+    ["accumulate"],
+    ["ema", "lookahead"],
+    ["skip_nonfinite", "clip_norm", "ema"],
+    ["accumulate", "clip_norm"],
+    ["skip_nonfinite", "accumulate"],
+    ["skip_nonfinite", "accumulate", "clip_norm", "ema", "lookahead"],
+]
+
+
+def wrapped_configs():
+    for keys in STACKS:
+        config = {"opt": "AdamW", "lr": LR} | {key: wrapper_settings(key) for key in keys}
+        yield pytest.param(config, id="-".join([*keys, "AdamW"]))
+
+
+@pytest.mark.parametrize("config", [*configs(), *wrapped_configs()])
 def test_temporary_memory_is_at_most_two_percent_of_the_params(config):
     opt = nfopt.from_config(PARAMS, config)
     states = jax.eval_shape(opt.init, PARAMS)
