@@ -135,3 +135,69 @@ def test_agc_clips_a_rank_five_kernel_per_output_channel():
     grad = kernel * np.float32([0.05, 1, 100])
     moved, _ = first_step(nfopt.SGD_AGC(kernel, lr=1.0, clipping=0.1), kernel, grad)
     assert_close(moved, kernel * [0.95, 0.9, 0.9], atol=1e-6)
+
+
+def test_a_frozen_gradient_does_not_count_towards_the_global_norm():
+    params = {"frozen": np.float32([0]), "trained": np.float32([0])}
+    groups = [{"match": "frozen", "frozen": True}]
+    opt = nfopt.from_config(params, {"opt": "SGD", "lr": 1, "groups": groups, "clip_norm": 1})
+    moved, _ = first_step(opt, params, {"frozen": np.float32([100]), "trained": np.float32([1])})
+    assert_close(moved, {"frozen": np.float32([0]), "trained": np.float32([-1])}, atol=0)
+
+
+@pytest.mark.parametrize("made_by", ["states", "init", "adopt"])
+def test_params_and_states_donated_right_after_lookahead(made_by):
+    params = jax.tree.map(jnp.array, layer(1, 2))
+    inner = nfopt.SGD(params, lr=0.5)
+    opt = nfopt.Lookahead(inner, alpha=0.5, k=1)
+    if made_by == "adopt":
+        states = opt.adopt(params, inner.states())
+    else:
+        states = opt.init(params) if made_by == "init" else opt.states()
+    moved, _ = jax.jit(opt.step, donate_argnums=(0, 2))(params, layer(1, 1), states)
+    assert_close(moved, layer(0.75, 1.75), atol=0)
+
+
+def test_accumulating_weighs_by_tokens():
+    params = layer(0, 0)
+    opt = nfopt.Accumulate(nfopt.SGD(params, lr=1), k=2)
+    params, states = opt.step(params, layer(1, 1), opt.states(), weight=1)
+    params, states = opt.step(params, layer(0, 0), states, weight=9)
+    assert_close(params, layer(-0.1, -0.1), atol=1e-7)
+
+
+@pytest.mark.parametrize(
+    ("outer", "inner", "gradients"),
+    [
+        (nfopt.SkipNonFinite, lambda opt: nfopt.Accumulate(opt, 2), [1, np.nan, 3]),
+        (lambda opt: nfopt.Accumulate(opt, 2), nfopt.SkipNonFinite, [5, np.nan, 1, 3]),
+    ],
+    ids=["the micro-batch is skipped", "the window is skipped"],
+)
+def test_a_nan_micro_batch_does_not_spoil_the_next_window(outer, inner, gradients):
+    params = layer(0, 0)
+    opt = outer(inner(nfopt.SGD(params, lr=1, momentum=0.5)))
+    states = opt.states()
+    for grad in gradients:
+        params, states = opt.step(params, layer(grad, grad), states)
+    assert_close(params, layer(-2, -2), atol=0)
+    assert int(opt.metrics(states)["skipped_steps"]) == 1
+
+
+@pytest.mark.parametrize("adaptive", [False, True])
+def test_sam_at_a_zero_gradient(adaptive):
+    params = layer(1, 2)
+    opt = nfopt.SAM(nfopt.SGD(params, lr=0.5), rho=1, adaptive=adaptive)
+    moved, _ = opt.step(params, layer(0, 0), opt.states(), grad_fn=lambda nearby: nearby)
+    assert_close(moved, layer(0.5, 1), atol=0)
+
+
+def test_sam_with_no_radius_is_the_inner_optimizer():
+    def grad_fn(params):
+        return jax.tree.map(jnp.sin, params)
+
+    params = layer(1, -2)
+    inner = nfopt.SGD(params, lr=0.1, momentum=0.9)
+    opt = nfopt.SAM(inner, rho=0)
+    got = opt.step(params, grad_fn(params), opt.states(), grad_fn=grad_fn)
+    chex.assert_trees_all_equal(got, first_step(inner, params, grad_fn(params)))
