@@ -1,6 +1,7 @@
 """A compiled train step, from a loss function and an optimizer."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from numbers import Integral
 from typing import Any, Literal
 
 import jax
@@ -21,6 +22,7 @@ from nfopt.trees import Flat, PyTree
 
 # On simulated CPU devices, about 100 queued steps with collectives deadlock.
 _MOST_QUEUED_ON_CPU = 8
+_COMPUTE_DTYPES = (jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float32))
 
 
 def make_train_step(
@@ -64,6 +66,8 @@ def make_train_step(
         sparse, on_dense: Globs for tables that get sparse gradients, as in `value_and_grad`.
         axis_name: The name of pmap's axis, for collectives in the model.
     """
+    # By name, so that Haiku need not be installed.
+    has_state = {"Transformed": False, "TransformedWithState": True}.get(type(loss_fn).__name__)
     loss_fn = getattr(loss_fn, "apply", loss_fn)
     if not callable(loss_fn) or not isinstance(opt, Optimizer):
         raise NfoptError(
@@ -73,9 +77,9 @@ def make_train_step(
     Hyper(within="[1, inf)", kind="whole").check("micro_batches", micro_batches)
     if weight is not None and not callable(weight):
         raise NfoptError(f"weight must be a function of the batch, got {weight!r}.")
-    if compute_dtype is not None and jnp.dtype(compute_dtype) not in (jnp.bfloat16, jnp.float32):
+    if compute_dtype is not None and compute_dtype not in _COMPUTE_DTYPES:
         raise NfoptError(
-            f"compute_dtype must be bfloat16 or float32, got {jnp.dtype(compute_dtype)}. (float16 "
+            f"compute_dtype must be bfloat16 or float32, got {compute_dtype!r}. (float16 "
             "needs loss scaling, which this step does not do.)"
         )
     if share_perturbation and not opt._plan.layer("sam"):
@@ -93,27 +97,36 @@ def make_train_step(
         on_dense,
     )
     body = Body(loss_fn, opt, *settings, axis_name if replicas else None)
-    return TrainStep(body, replicas)
+    return TrainStep(body, replicas, has_state)
 
 
 def _pick_devices(devices: int | Sequence[Any] | None) -> list[Any]:
     if devices is None:
         return []
     local = jax.local_devices()
-    count = devices if isinstance(devices, int) else len(devices)
+    chosen = list(devices) if isinstance(devices, Iterable) else None
+    if chosen is not None and all(device in local for device in chosen):
+        count = len(chosen)
+    elif isinstance(devices, Integral) and not isinstance(devices, bool):
+        count = int(devices)
+    else:
+        raise NfoptError(
+            f"devices must be a whole number or some of jax.local_devices(), got {devices!r}."
+        )
     if not 1 <= count <= len(local):
         raise NfoptError(
             f"{count} devices were asked for, and this process has {len(local)}. To simulate more "
             "on a CPU, set JAX_NUM_CPU_DEVICES before JAX starts."
         )
-    return local[:count] if isinstance(devices, int) else list(devices)
+    return chosen or local[:count]
 
 
 class TrainStep:
     """What `make_train_step` returns."""
 
-    def __init__(self, body: Body, replicas: list[Any]) -> None:
+    def __init__(self, body: Body, replicas: list[Any], has_state: bool | None) -> None:
         self._body, self._replicas, self._calls = body, replicas, 0
+        self._has_state = has_state  # None if the loss is a plain function, which does not say
         self._compiled: Any = jax.jit(body.run, donate_argnums=0)
         if replicas:
             self._compiled = jax.pmap(
@@ -146,6 +159,14 @@ class TrainStep:
             raise NfoptError(
                 "init takes (rng, params), and rng must be one key, such as jax.random.key(0)."
             ) from None
+        if self._has_state and model_state is None:
+            raise NfoptError(
+                "The loss comes from transform_with_state, so call init(rng, params, model_state)."
+            )
+        if self._has_state is False and model_state is not None:
+            raise NfoptError(
+                "init got a model_state, and the loss takes none. Use transform_with_state."
+            )
         opt._select("parameter", Flat.of(params))
         opt_states = opt.init(params) if opt_states is None else opt_states
         opt._layout.check(opt_states)
