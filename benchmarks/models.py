@@ -76,3 +76,7 @@ def random_arrays(shapes: Shapes, seed: int, std: float) -> Params:
         }
         for module, arrays in shapes.items()
     }
+
+
+def params_and_grads(shapes: Shapes) -> tuple[Params, Params]:
+    return random_arrays(shapes, 0, std=1), random_arrays(shapes, 1, std=0.1)

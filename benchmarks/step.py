@@ -6,36 +6,21 @@
 To add a row, add to ROWS; to add a column, add to COLUMNS.
 """
 
-import argparse
-import os
-import platform
-import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
-from importlib.metadata import version
-from pathlib import Path
-from typing import Any
 
 import jax
-import numpy as np
 import optax
-from models import MODELS, Params, random_arrays
-from timing import Peer, Spread, take_turns
-
-import nfopt
-
-MODELS_WITH_TARGETS = ("resnet50", "gpt")
-CHECKED_STEPS = 3
-TOLERANCE = 1e-3  # of the distance that an array moves in those steps
+from models import MODELS, Params, params_and_grads
+from peers import ADAMW, Pair
+from report import describe_machine, parse_timing_args, print_cells, print_header, verdict
+from timing import Spread, take_turns
 
 
 @dataclass(frozen=True)
-class Row:
-    """One update, spelled for both libraries, and nfopt's targets for it."""
+class Row(Pair):
+    """An update, and nfopt's targets for it."""
 
-    title: str
-    config: dict[str, Any]
-    equivalent: optax.GradientTransformation
     min_speedup: float
     max_temp_share: float = 0.02  # of the params' size
 
@@ -57,11 +42,13 @@ ROWS = {
         optax.chain(optax.adaptive_grad_clip(0.01, eps=1e-3), *OPTAX_NESTEROV),
         min_speedup=2,
     ),
-    "adamw": Row(
-        "AdamW",
-        {"opt": "AdamW", "lr": 0.01, "weight_decay": 0.1},
-        optax.adamw(0.01, weight_decay=0.1),
-        min_speedup=0.95,
+    "adamw": Row(ADAMW.title, ADAMW.config, ADAMW.equivalent, min_speedup=0.95),
+    # With a tiny eps, Adam ignores the gradient's scale, and the check would not see the clipping.
+    "clip": Row(
+        "Global clipping and AdamW",
+        ADAMW.config | {"eps": 1e-3, "clip_norm": 0.5},
+        optax.chain(optax.clip_by_global_norm(0.5), optax.adamw(0.01, eps=1e-3, weight_decay=0.1)),
+        min_speedup=2,
     ),
 }
 
@@ -84,23 +71,18 @@ class Result:
     def both(self, show: Callable[[Cost], str]) -> str:
         return f"{show(self.ours)} / {show(self.theirs)}"
 
-    def verdict(self, target: str, met: bool) -> str:
-        if self.model not in MODELS_WITH_TARGETS:
-            return "none"
-        return f"{target}: {'met' if met else '**missed**'}"
-
 
 COLUMNS: dict[str, Callable[[Result], str]] = {
     "Model": lambda r: r.model,
     "Update": lambda r: r.row.title,
     "Step, ms": lambda r: r.both(lambda cost: f"{1000 * cost.step_seconds:.2f}"),
-    "Speed-up": lambda r: f"{r.speedup.median:.2f} ({r.speedup.low:.2f} to {r.speedup.high:.2f})",
-    "Speed target": lambda r: r.verdict(
-        f"at least {r.row.min_speedup}", r.speedup.median >= r.row.min_speedup
+    "Speed-up": lambda r: str(r.speedup),
+    "Speed target": lambda r: verdict(
+        r.model, f"at least {r.row.min_speedup}", r.speedup.median >= r.row.min_speedup
     ),
     "Temporary memory": lambda r: r.both(lambda cost: f"{cost.temp_share:.1%}"),
-    "Memory target": lambda r: r.verdict(
-        f"at most {r.row.max_temp_share:.0%}", r.ours.temp_share <= r.row.max_temp_share
+    "Memory target": lambda r: verdict(
+        r.model, f"at most {r.row.max_temp_share:.0%}", r.ours.temp_share <= r.row.max_temp_share
     ),
     "Compile, s": lambda r: r.both(lambda cost: f"{cost.compile_seconds:.1f}"),
 }
@@ -111,35 +93,8 @@ LEGEND = (
 )
 
 
-def make_peers(row: Row, params: Params, grads: Params) -> tuple[Peer, Peer]:
-    def optax_update(params: Params, grads: Params, states: Any) -> tuple[Any, Any]:
-        updates, states = row.equivalent.update(grads, states, params)
-        return optax.apply_updates(params, updates), states
-
-    opt = nfopt.from_config(params, row.config)
-    return (
-        Peer(opt.init, opt.step, params, grads),
-        Peer(row.equivalent.init, optax_update, params, grads),
-    )
-
-
-def check_agreement(title: str, start: Params, ours: Peer, theirs: Peer) -> None:
-    """Stops the run unless both peers move every array alike."""
-    ours.run(CHECKED_STEPS)
-    theirs.run(CHECKED_STEPS)
-    for module, arrays in start.items():
-        for name, before in arrays.items():
-            got, expected = (np.array(peer.params[module][name]) for peer in (ours, theirs))
-            error = np.abs(got - expected).max() / np.abs(expected - np.asarray(before)).max()
-            if not error <= TOLERANCE:
-                raise SystemExit(
-                    f"{title}: nfopt and optax differ by {error:.1e} in {module}/{name}"
-                )
-
-
 def measure(row: Row, model: str, params: Params, grads: Params, rounds: int) -> Result:
-    peers = make_peers(row, params, grads)
-    check_agreement(row.title, params, *peers)
+    peers = row.checked_peers(params, grads)
     seconds = take_turns(peers, rounds)
     size = sum(array.nbytes for array in jax.tree.leaves(params))
     ours, theirs = (
@@ -149,36 +104,11 @@ def measure(row: Row, model: str, params: Params, grads: Params, rounds: int) ->
     return Result(row, model, ours, theirs, Spread.of(seconds[1] / seconds[0]))
 
 
-def describe_machine() -> str:
-    device = jax.local_devices()[0]
-    hardware = device.device_kind
-    if device.platform == "cpu":
-        info = Path("/proc/cpuinfo")
-        name = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        hardware = f"{name[1] if name else platform.machine()}, {cores} cores"
-    packages = ", ".join(f"{name} {version(name)}" for name in ("nfopt", "jax", "optax"))
-    return f"{hardware}; {platform.system()}, Python {platform.python_version()}, {packages}."
-
-
-def print_cells(cells: Iterable[str]) -> None:
-    print(f"| {' | '.join(cells)} |", flush=True)
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--rounds", type=int, default=20, help="turns for each peer (default 20)")
-    args = parser.parse_args()
-    if args.rounds < 1:
-        parser.error(f"--rounds must be at least 1, got {args.rounds}")
-
-    print_cells(COLUMNS)
-    print_cells("---" for _ in COLUMNS)
+    args = parse_timing_args(__doc__, ROWS)
+    print_header(COLUMNS)
     for model in args.models:
-        shapes = MODELS[model]()
-        params, grads = random_arrays(shapes, 0, std=1), random_arrays(shapes, 1, std=0.1)
+        params, grads = params_and_grads(MODELS[model]())
         for name in args.rows:
             result = measure(ROWS[name], model, params, grads, args.rounds)
             print_cells(show(result) for show in COLUMNS.values())

@@ -52,6 +52,9 @@ class Spread(NamedTuple):
     def of(cls, values: np.ndarray) -> "Spread":
         return cls(*np.percentile(values, [25, 50, 75]).tolist())
 
+    def __str__(self) -> str:
+        return f"{self.median:.2f} ({self.low:.2f} to {self.high:.2f})"
+
 
 def take_turns(peers: Sequence[Peer], rounds: int) -> np.ndarray:
     """Returns seconds per step, by peer and round. Each round another peer goes first."""

@@ -1,0 +1,57 @@
+"""What the benchmarks' command lines share: their options and their Markdown tables."""
+
+import argparse
+import os
+import platform
+import re
+from collections.abc import Collection, Iterable
+from importlib.metadata import version
+from pathlib import Path
+
+import jax
+from models import MODELS
+
+MODELS_WITH_TARGETS = ("resnet50", "gpt")
+
+
+def count(text: str) -> int:
+    """An argparse type: a whole number from 1."""
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be at least 1, got {text}")
+    return int(text)
+
+
+def parse_timing_args(doc: str, rows: Collection[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=doc.splitlines()[0])
+    add = parser.add_argument
+    add("--rows", nargs="+", choices=rows, default=list(rows))
+    add("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    add("--rounds", type=count, default=20, help="turns for each peer (default 20)")
+    return parser.parse_args()
+
+
+def verdict(model: str, target: str, met: bool) -> str:
+    if model not in MODELS_WITH_TARGETS:
+        return "none"
+    return f"{target}: {'met' if met else '**missed**'}"
+
+
+def describe_machine() -> str:
+    device = jax.local_devices()[0]
+    hardware = device.device_kind
+    if device.platform == "cpu":
+        info = Path("/proc/cpuinfo")
+        name = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        hardware = f"{name[1] if name else platform.machine()}, {cores} cores"
+    packages = ", ".join(f"{name} {version(name)}" for name in ("nfopt", "jax", "optax"))
+    return f"{hardware}; {platform.system()}, Python {platform.python_version()}, {packages}."
+
+
+def print_cells(cells: Iterable[str]) -> None:
+    print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def print_header(titles: Collection[str]) -> None:
+    print_cells(titles)
+    print_cells("---" for _ in titles)
