@@ -1,4 +1,4 @@
-"""The training example, its configs and the benchmark."""
+"""The examples, their configs and the benchmarks."""
 
 import dataclasses
 import importlib
@@ -17,9 +17,13 @@ import nfopt
 ROOT = Path(__file__).parent.parent
 
 
-def train(*args):
-    command = [sys.executable, "examples/train.py", *map(str, args)]
+def run(script, *args):
+    command = [sys.executable, script, *map(str, args)]
     return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=600)
+
+
+def train(*args):
+    return run("examples/train.py", *args)
 
 
 def final_accuracy(result):
@@ -39,6 +43,8 @@ images = import_from("examples", "images")
 convnet = import_from("examples", "convnet").convnet
 models = import_from("benchmarks", "models")
 benchmark = import_from("benchmarks", "step")
+wrappers = import_from("benchmarks", "wrappers")
+label_noise = import_from("benchmarks", "sam_label_noise")
 
 
 def test_main_job_learns_the_digits():
@@ -51,6 +57,13 @@ def test_main_job_learns_the_digits():
     assert "warning" not in result.stderr.lower()
 
 
+@pytest.fixture
+def quick_compiles(monkeypatch):
+    """For scripts that spend longer compiling than running."""
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+
+
+@pytest.mark.usefixtures("quick_compiles")
 def test_own_data_of_another_size_with_gaps_in_its_labels(tmp_path):
     rng = np.random.default_rng(0)
     channel = rng.integers(3, size=100)
@@ -64,6 +77,13 @@ def test_own_data_of_another_size_with_gaps_in_its_labels(tmp_path):
     assert final_accuracy(result) == 1
     assert "80 training and 20 test images, 3 classes" in result.stdout
     assert "set the config's num_steps to match --steps" in result.stderr
+
+
+@pytest.mark.usefixtures("quick_compiles")
+def test_pmap_loop_fits_the_sine():
+    result = run("examples/pmap_loop.py")
+    assert result.returncode == 0, result.stderr
+    assert float(result.stdout.split()[-1]) < 0.005  # the best straight line has 0.17
 
 
 @pytest.mark.parametrize(
@@ -152,11 +172,18 @@ def test_nfnet_config_does_not_clip_the_classifier(params):
     assert {path for path in paths if not opt.get_hyper(path, "clipping")} == {"head/w", "head/b"}
 
 
-@pytest.mark.parametrize("config", ["nfnet", "adamw", "finetune"])
+@pytest.mark.parametrize("config", ["nfnet", "adamw", "finetune", "sam", "lookahead"])
 def test_config_decays_weights_but_not_gains_or_biases(params, config):
     opt, paths = build(params, config)
     for path in set(paths) & set(states_by_path(opt)):
         assert bool(opt.get_hyper(path, "weight_decay")) == path.endswith("/w"), path
+
+
+@pytest.mark.parametrize(
+    ("config", "wrapper"), [("sam", nfopt.SAM), ("lookahead", nfopt.Lookahead)]
+)
+def test_config_is_wrapped_as_its_name_says(params, config, wrapper):
+    assert isinstance(build(params, config)[0], wrapper)
 
 
 def test_finetune_config_freezes_the_stem_and_halves_the_rate_with_each_block(params):
@@ -179,10 +206,11 @@ def test_benchmark_models_have_their_true_sizes(model, arrays, parameters):
     assert (len(shapes), sum(map(math.prod, shapes))) == (arrays, parameters)
 
 
-@pytest.fixture(scope="module")
-def small_model():
-    shapes = models.conv_and_norm("stem", 3, 2, 4) | {"head": models.linear(4, 3)}
-    return models.random_arrays(shapes, 0, std=1), models.random_arrays(shapes, 1, std=0.1)
+@pytest.fixture
+def small_model(monkeypatch):
+    monkeypatch.setattr(jax, "clear_caches", lambda: None)  # only fair compile times need it
+    shapes = {"stem": {"w": (3, 3, 2, 4), "b": (4,)}}
+    return models.params_and_grads(shapes)
 
 
 @pytest.mark.parametrize("name", benchmark.ROWS)
@@ -198,9 +226,72 @@ def test_benchmark_row_agrees_with_optax_and_fills_the_table(small_model, name):
         assert word in verdict(dataclasses.replace(result, row=row))
 
 
-@pytest.mark.parametrize("name", ["agc", "adamw"])
-def test_benchmark_refuses_peers_that_do_different_work(small_model, name):
-    row = benchmark.ROWS[name]
-    lazy = dataclasses.replace(row, config=row.config | {"weight_decay": None})
+@pytest.mark.parametrize(
+    ("pair", "left_out"),
+    [
+        (benchmark.ROWS["agc"], "weight_decay"),
+        (benchmark.ROWS["adamw"], "weight_decay"),
+        (benchmark.ROWS["clip"], "clip_norm"),
+        (wrappers.with_lookahead(wrappers.CHECKED_K), "lookahead"),
+        (wrappers.with_accumulate(wrappers.CHECKED_K), "accumulate"),
+    ],
+)
+def test_benchmark_refuses_peers_that_do_different_work(small_model, pair, left_out):
+    lazy = dataclasses.replace(pair, config=pair.config | {left_out: None})
     with pytest.raises(SystemExit, match="nfopt and optax differ"):
-        benchmark.measure(lazy, "gpt", *small_model, rounds=1)
+        lazy.checked_peers(*small_model)
+
+
+@pytest.mark.parametrize(
+    ("name", "ms", "last_line"),
+    [
+        ("lookahead", [2, 3], [2, 3, "no slower: met"]),
+        ("skip", [1, 4, 3, 5], [2, 1, "no slower: **missed**"]),
+        ("accumulate", [10, 20, 4, 18], [0.4, 0.9, "at most 0.5: met"]),
+    ],
+)
+def test_wrapper_benchmark_agrees_with_optax_and_judges_the_times(
+    monkeypatch, small_model, name, ms, last_line
+):
+    def given_times(peers, rounds):
+        for peer in peers:
+            peer.run(10)
+        return np.array(ms)[:, None] / 1000
+
+    monkeypatch.setattr(wrappers, "take_turns", given_times)
+    *_, ours, theirs, target = wrappers.ROWS[name](*small_model, 1)[-1].cells("gpt")
+    assert [float(ours.split()[0]), float(theirs.split()[0]), target] == last_line
+
+
+def test_wrapper_benchmark_refuses_timed_steps_that_sync(monkeypatch, small_model):
+    monkeypatch.setattr(wrappers, "NEVER", 3)
+    with pytest.raises(SystemExit, match="the slow weights moved"):
+        wrappers.lookahead(*small_model, 1)
+
+
+def test_label_noise_shuffles_training_labels_only():
+    first, second = label_noise.noisy_digits(0), label_noise.noisy_digits(1)
+    assert first.is_wrong.mean() == pytest.approx(0.4 * 0.9, abs=0.02)  # a tenth land on their own
+    differ = first.train.labels != second.train.labels
+    assert differ.any()
+    assert not differ[~first.is_wrong & ~second.is_wrong].any()
+    np.testing.assert_array_equal(first.validation.labels, second.validation.labels)
+    np.testing.assert_array_equal(first.test.labels, second.test.labels)
+
+
+def test_label_noise_sam_differs_from_sgd_by_rho_alone(monkeypatch):
+    monkeypatch.setattr(label_noise, "LAYERS", (10,))
+    (trial,) = label_noise.draw_trials(1, sam=False)
+    assert label_noise.draw_trials(1, sam=True)[0].items() > trial.items()
+    sgd = np.array(label_noise.search(False, 20, [trial]))
+    sam = np.array(label_noise.search(True, 20, [trial | {"rho": 0.0}, trial | {"rho": 0.5}]))
+    np.testing.assert_array_equal(sam[:, :1], sgd)
+    assert (sam[:, 1:] != sgd).any()
+
+
+def test_label_noise_chooses_on_validation_and_never_on_test():
+    validation = np.array([[[0.9, 0.5]], [[0.6, 0.7]]])  # by trial, seed and checkpoint
+    test = np.array([[[0.1, 0.8]], [[0.9, 0.2]]])
+    scores = label_noise.Scores(validation, test, memorised=np.zeros_like(test))
+    chosen, _, at_end, *_, stopped_early = label_noise.summarise([{"lr": 1}, {"lr": 2}], scores)
+    assert (chosen, at_end, stopped_early) == ("lr 2", "20.0", "10.0")
