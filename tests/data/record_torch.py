@@ -1,4 +1,4 @@
-"""Records what PyTorch's optimizers do to fixed params and gradients, in torch.json.
+"""Records what PyTorch's optimizers do to fixed params and gradients, in torch*.json.
 
 Run it with a Python that has torch and NumPy: `python tests/data/record_torch.py`.
 """
@@ -26,6 +26,29 @@ CASES = [
     ("Adamax", {"lr": 0.1, "betas": (0.7, 0.8), "eps": 0.05, "weight_decay": 0.1}),
 ]
 
+TABLE, IDS_PER_STEP = (9, 3), 5
+# nfopt's config, PyTorch's optimizer and its keywords, and whether the gradient is sparse.
+# SparseAdam adds eps before bias correction, so the two agree only at a tiny eps.
+TINY = {"lr": 0.1, "eps": 1e-30}
+ADAGRAD = {"lr": 0.1, "eps": 0.05}
+SPARSE_CASES = [
+    ({"opt": "Adam", **TINY}, "SparseAdam", TINY, True),
+    ({"opt": "Adagrad", "lr": 0.1}, "Adagrad", {"lr": 0.1}, True),
+    ({"opt": "Adagrad", "lr": 0.1}, "Adagrad", {"lr": 0.1}, False),
+    (
+        {"opt": "Adagrad", **ADAGRAD, "initial_accumulator": 0.3},
+        "Adagrad",
+        {**ADAGRAD, "initial_accumulator_value": 0.3},
+        True,
+    ),
+    (
+        {"opt": "Adagrad", **ADAGRAD, "weight_decay": 0.1},
+        "Adagrad",
+        {**ADAGRAD, "weight_decay": 0.1},
+        False,
+    ),
+]
+
 
 def record():
     import torch  # Not at the top: pytest imports this file for doctests, without torch installed.
@@ -48,6 +71,27 @@ def record():
     return {"torch": torch.__version__, "params": start, "grads": gradients, "cases": cases}
 
 
+def record_sparse():
+    import torch
+
+    rng = np.random.default_rng(0)
+    start = rng.normal(size=TABLE).round(4)
+    ids = rng.integers(TABLE[0], size=(8, IDS_PER_STEP))
+    values = rng.normal(size=(*ids.shape, TABLE[1])).round(4)
+    cases = []
+    for config, name, keywords, sparse in SPARSE_CASES:
+        table = torch.tensor(start)
+        optimizer = getattr(torch.optim, name)([table], **keywords)
+        for step_ids, rows in zip(ids, values, strict=True):
+            grad = torch.sparse_coo_tensor(step_ids[None], rows, TABLE, check_invariants=True)
+            table.grad = grad if sparse else grad.to_dense()
+            optimizer.step()
+        cases.append({"config": config, "sparse": sparse, "final": table})
+    inputs = {"table": start, "ids": ids, "values": values}
+    return {"torch": torch.__version__, **inputs, "cases": cases}
+
+
 if __name__ == "__main__":
-    text = json.dumps(record(), default=lambda array: array.tolist())
-    Path(__file__).with_name("torch.json").write_text(text + "\n")
+    for file, results in {"torch.json": record(), "torch_sparse.json": record_sparse()}.items():
+        text = json.dumps(results, default=lambda array: array.tolist())
+        Path(__file__).with_name(file).write_text(text + "\n")
