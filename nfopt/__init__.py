@@ -1,6 +1,7 @@
 """Functional optimizers for JAX and Haiku, with hyperparameters keyed by parameter path."""
 
 from nfopt.autodiff.grad import value_and_grad
+from nfopt.checkpoints.manager import Checkpoints
 from nfopt.config.read import from_config
 from nfopt.devices import broadcast, gather
 from nfopt.errors import NfoptError
@@ -48,6 +49,7 @@ __all__ = [
     "Adam",
     "AdamW",
     "Adamax",
+    "Checkpoints",
     "ClipGlobalNorm",
     "CosineDecay",
     "Fromage",

@@ -93,6 +93,8 @@ def is_deleted(leaf: Any) -> bool:
 
 def placement(leaf: Any) -> Sharding | None:
     """The sharding of an array that was placed on purpose."""
+    if isinstance(leaf, Sharding):
+        return leaf
     if isinstance(leaf, jax.ShapeDtypeStruct):
         is_abstract = isinstance(getattr(leaf.sharding, "mesh", None), jax.sharding.AbstractMesh)
         return None if is_abstract else leaf.sharding

@@ -2,14 +2,14 @@
 
 import functools
 import logging
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import NamedSharding, PartitionSpec, Sharding
+from jax.sharding import Mesh, Sharding
 
-from nfopt import devices, engine
+from nfopt import devices, engine, shardings
 from nfopt.engine import Entry
 from nfopt.errors import NfoptError, some
 from nfopt.params import RESERVED, shape_message
@@ -78,6 +78,9 @@ class Layout:
             if leaf is not None and jnp.shape(leaf) != (shape := lead + expected[path].shape):
                 raise NfoptError(shape_message(f"state at {path!r}", jnp.shape(leaf), shape))
 
+    def has_structure(self, tree: Any) -> bool:
+        return self._treedef == jax.tree.structure(tree)
+
     def sketch_errors(self, states: States) -> dict[str, jax.Array]:
         errors = {}
         for group in self.plan.active:
@@ -87,27 +90,67 @@ class Layout:
                         errors[f"sketch_error/{path}/{name.removesuffix(ERROR)}"] = value
         return devices.gather(errors) if device_axis(states) else errors
 
-    def fresh(self, params: Mapping[str, Any] | None = None) -> States:
-        """New states, laid out like `params`, or else like the params that the plan has seen."""
-        shardings = self.plan.model.shardings if params is None else _placements(params)
+    def shardings(
+        self, of_params: Mapping[str, Any], mesh: Mesh | None = None, shard_over: Hashable = None
+    ) -> States:
+        """A sharding, or `None`, for each array of the states."""
+        common = shardings.widest(of_params.values())
+        mesh = getattr(common, "mesh", None) if mesh is None else mesh
+        if shard_over is not None:
+            if mesh is None:
+                raise NfoptError("shard_over needs a mesh. Pass mesh=, or params that are on one.")
+            shardings.check_axis(mesh, shard_over)
+
+        def place(entry: Entry, param: Any, sharding: Sharding | None) -> Entry:
+            def place_buffer(buffer: jax.ShapeDtypeStruct) -> Sharding | None:
+                own = shardings.follow(buffer.shape, param, sharding)
+                if mesh is None:
+                    return own
+                own = shardings.on_mesh(own, mesh)
+                return (
+                    own
+                    if shard_over is None
+                    else shardings.also_over(shard_over, buffer.shape, own)
+                )
+
+            return jax.tree.map(place_buffer, entry)
+
+        trained = self.plan.trained
+        entries = {
+            p: place(entry, trained[p], of_params.get(p)) for p, entry in self.entries.items()
+        }
+        return self.join(entries, place(self.shared, None, common))
+
+    def fresh(
+        self, params: Mapping[str, Any] | None = None, layout: States | None = None
+    ) -> States:
+        """New states with the shardings `layout`. By default, they follow their parameters."""
+        if layout is None:
+            layout = self.shardings(
+                self.plan.model.shardings if params is None else placements(params)
+            )
+        places, shared_places = self.split(layout)
 
         @functools.cache
-        def maker(path: str, sharding: Sharding | None) -> Any:
+        def maker(path: str, places: tuple[Any, ...]) -> Any:
             """Makes each buffer in place, so that a sharded one is never whole on one device."""
-            shape = self.plan.trained[path]
 
             def make(param: jax.Array | None) -> Entry:
-                param = jnp.zeros_like(shape) if param is None else param
+                param = jnp.zeros_like(self.plan.trained[path]) if param is None else param
                 return jax.tree.map(jnp.copy, self._fresh_entry(path, param))
 
-            placed = jax.tree.map(lambda x: _follow(x, sharding, shape.shape), self.entries[path])
-            return jax.jit(make) if sharding is None else jax.jit(make, out_shardings=placed)
+            if not places:
+                return jax.jit(make)
+            return jax.jit(
+                make,
+                out_shardings=jax.tree.unflatten(jax.tree.structure(self.entries[path]), places),
+            )
 
-        entries = {
-            path: maker(model, shardings.get(path))(None if params is None else params[path])
-            for path, model in self._models.items()
-        }
-        return self.join(entries, _settle(self._fresh_shared(), _common(shardings)))
+        entries = {}
+        for path, model in self._models.items():
+            make = maker(model, tuple(jax.tree.leaves(places[path])))
+            entries[path] = make(None if params is None else params[path])
+        return self.join(entries, jax.tree.map(shardings.put, self._fresh_shared(), shared_places))
 
     def _fresh_entry(self, path: str, param: jax.Array) -> Entry:
         entry = engine.init_entry(self.plan.group_of[path], path, param)
@@ -134,7 +177,6 @@ class Layout:
 
     def adopt(self, params: Mapping[str, Any], old: Mapping[str, Any]) -> States:
         """States of this layout, with all of `old` that still fits."""
-        shardings = _placements(params)
         entries, carried = {}, {}
         wrapper_names = {name for wrapper in WRAPPERS.values() for name in wrapper.buffers}
         for path, shapes in self.entries.items():
@@ -147,9 +189,11 @@ class Layout:
                 entry = jax.tree.map(_retyped, {**added, **carried[path]}, shapes)
             else:
                 entry = {**self._fresh_entry(path, params[path]), **added}
-            entries[path] = _settle(entry, shardings.get(path), params[path].shape)
+            entries[path] = entry
         shared = {name: old[RESERVED].get(name, x) for name, x in self._fresh_shared().items()}
-        states = self.join(entries, _settle(shared, _common(shardings)))
+        states = jax.tree.map(
+            shardings.put, self.join(entries, shared), self.shardings(placements(params))
+        )
 
         kept, made = list(carried), [path for path in entries if path not in carried]
         made += [f"{path}/{n}" for path in kept for n in entries[path] if n not in carried[path]]
@@ -169,32 +213,9 @@ def _fits(entry: PyTree, shapes: PyTree) -> bool:
     return jax.tree.map(jnp.shape, entry) == jax.tree.map(jnp.shape, shapes)
 
 
-def _placements(params: Mapping[str, Any]) -> dict[str, Sharding]:
-    return {path: sharding for path in params if (sharding := devices.placement(params[path]))}
-
-
-def _common(shardings: Mapping[str, Sharding]) -> Sharding | None:
-    """A sharding on the devices that the parameters share."""
-    return max(shardings.values(), key=lambda sharding: sharding.num_devices, default=None)
+def placements(params: Mapping[str, Any]) -> dict[str, Sharding | None]:
+    return {path: devices.placement(param) for path, param in params.items()}
 
 
 def _retyped(array: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
     return jnp.asarray(array, like.dtype)
-
-
-def _follow(buffer: Any, sharding: Sharding | None, shape: Any) -> Sharding | None:
-    """Where a buffer goes: sharded like its parameter if it has that `shape`, else replicated."""
-    if isinstance(sharding, NamedSharding) and jnp.shape(buffer) != shape:
-        return sharding.update(spec=PartitionSpec())
-    return sharding
-
-
-def _settle(entry: Entry, sharding: Sharding | None, shape: Any = None) -> Entry:
-    """Copies of the arrays, where `_follow` puts them."""
-
-    def settle(array: Any) -> jax.Array:
-        if sharding is None or isinstance(array, jax.core.Tracer):
-            return jnp.array(array)
-        return jax.device_put(array, _follow(array, sharding, shape), may_alias=False)
-
-    return jax.tree.map(settle, entry)

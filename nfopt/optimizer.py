@@ -12,7 +12,7 @@ from nfopt import engine, layout, nfnets, stack
 from nfopt import overrides as overriding
 from nfopt.config.write import write_config
 from nfopt.describe import describe
-from nfopt.errors import NfoptError, located, suggest
+from nfopt.errors import NfoptError, located, some, suggest
 from nfopt.hypers import declared
 from nfopt.layout import States
 from nfopt.params import RESERVED, read_params, select
@@ -90,9 +90,50 @@ class Optimizer:
 
     # Pure functions of their arguments.
 
-    def init(self, params: PyTree) -> States:
-        """Fresh states. Works under `jax.eval_shape`, jit and pmap."""
-        return self._layout.fresh(self._select("parameter", Flat.of(params)))
+    def init(self, params: PyTree, *, shardings: States | None = None) -> States:
+        """Fresh states. Works under `jax.eval_shape`, jit and pmap.
+
+        Buffers are made in place: sharded like their parameters, or as `shardings` from
+        `state_shardings` say.
+        """
+        if shardings is not None and not self._layout.has_structure(shardings):
+            raise NfoptError("shardings must be what this optimizer's state_shardings returned.")
+        return self._layout.fresh(self._select("parameter", Flat.of(params)), shardings)
+
+    def state_shardings(
+        self,
+        params: PyTree = None,
+        *,
+        mesh: jax.sharding.Mesh | None = None,
+        shard_over: Hashable = None,
+    ) -> States:
+        """The states' layout on a mesh, for jit's `out_shardings`, for `init` and for restoring.
+
+        A buffer with its parameter's shape is sharded like it, and the rest are replicated.
+
+        Args:
+            params: The params, or their shardings. By default, those seen at construction.
+            mesh: By default, that of the params. Those that are not on it count as replicated.
+            shard_over: A mesh axis over which to split the buffers as well, each along its first
+                dimension that divides evenly. With the data axis, that is ZeRO-1.
+        """
+        placed: Mapping[str, Any] = self._plan.model.shardings
+        if params is not None:
+            leaves = Flat.of(params).leaves
+            if missing := [path for path in self._plan.trained if path not in leaves]:
+                raise NfoptError(
+                    f"state_shardings takes a tree like the params; it lacks {some(missing)}."
+                )
+            if any(isinstance(leaf, jax.sharding.PartitionSpec) for leaf in leaves.values()):
+                raise NfoptError(
+                    "Pass NamedSharding(mesh, spec) for each parameter, not a bare spec."
+                )
+            placed = layout.placements(leaves)
+        if mesh is None and not any(
+            isinstance(x, jax.sharding.NamedSharding) for x in placed.values()
+        ):
+            raise NfoptError("The params are on no mesh. Pass mesh=, or params that are sharded.")
+        return self._layout.shardings(placed, mesh, shard_over)
 
     def step(
         self,
@@ -197,12 +238,10 @@ class Optimizer:
         if layer is None:
             return params
         tree = Flat.of(params)
-        weights = self._checked(tree, states)
-        entries, shared = self._layout.split(states)
-        for path, param in weights.items():
-            wrapper = layer.wrapper(**layer.values(self._plan.group_of[path].name))
-            weights[path] = engine.cast_like(wrapper.weights(param, entries[path], shared), param)
-        return tree.rebuild(weights)
+        run = engine.Run(self._checked(tree, states), {}, *self._layout.split(states))
+        return tree.rebuild(
+            self._stepper.apply(stack.trailing_weights, layer, run, params_only=True).params
+        )
 
     # The holder, for loops that keep the states in the optimizer.
 

@@ -62,11 +62,29 @@ def run_stack(
         values = {g.name: engine.group_values(g, itr, changes.get(g.name, {})) for g in plan.active}
         return engine.update(plan, values, run)
 
+    if "grad_fn" in keywords:
+        keywords = {**keywords, "grad_fn": engine.coalesced(keywords["grad_fn"], run.params)}
     inner: Inner = update
     for layer in sorted(layers, key=lambda layer: layer.wrapper.follows_updates)[::-1]:
         wrapper, at = bind(plan, layer, itr, changes)
         inner = functools.partial(wrapper.update, inner=inner, call=Call(keywords, at))
     return inner(run.replace(grads=engine.coalesced(run.grads, run.params)))
+
+
+def trailing_weights(plan: Plan, layer: Layer, run: Run) -> Run:
+    """`run`, with the weights that `layer` keeps as its params."""
+    params = {}
+    for path, param in run.params.items():
+        wrapper = layer.wrapper(**layer.values(plan.group_of[path].name))
+        params[path] = engine.cast_like(
+            wrapper.weights(param, run.entries[path], run.shared), param
+        )
+    return run.replace(params=params)
+
+
+def sync_lookahead(plan: Plan, layer: Layer, run: Run) -> Run:
+    wrapper, at = bind(plan, layer, run.shared["count"], {})
+    return wrapper.sync_now(run, Call({}, at))
 
 
 def check_keywords(plan: Plan, keywords: Mapping[str, Any]) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from nfopt import hypers, stack
+from nfopt import devices, hypers, shardings, stack
 from nfopt.engine import Run
 from nfopt.errors import NfoptError
 from nfopt.hypers import Hypers, declared
@@ -49,11 +49,23 @@ class Stepper:
         if itr is not None and not hypers.is_number(itr):
             axis = " It seems to carry a device axis." if jnp.ndim(itr) == 1 else ""
             raise NfoptError(f"itr must be one number, the step count from 0, got {itr!r}.{axis}")
+        layers = self.plan.layers if layers is None else tuple(layers)
+        args = (itr, changes, dict(keywords), self._live)
+        return self.apply(_step, layers, run, *args, params_only=params_only)
+
+    def apply(
+        self, function: Any, static: Any, run: Run, *args: Any, params_only: bool = False
+    ) -> Run:
+        """`function(plan, static, run, *args)`, compiled. Results stay where their inputs were."""
         self.traced = self.traced or isinstance(jax.lax.full((), 0), jax.core.Tracer)
         if self._compiled is None:
-            self._compiled = jax.jit(functools.partial(_step, self.plan), static_argnums=(0, 1))
-        layers = self.plan.layers if layers is None else tuple(layers)
-        return self._compiled(layers, params_only, run, itr, changes, dict(keywords), self._live)
+            self._compiled = jax.jit(functools.partial(_apply, self.plan), static_argnums=(0, 1, 2))
+        new = self._compiled(function, static, params_only, run, args)
+        if any(
+            len(x.sharding.device_set) > 1 for x in jax.tree.leaves(new)[:1] if devices.placement(x)
+        ):
+            return shardings.placed_like(new, _results(run, params_only))
+        return new
 
     def set(self, name: str, value: Any) -> None:
         """Swaps in a plan with another value for a top-level hyperparameter."""
@@ -89,10 +101,22 @@ def _warn(message: str) -> None:
     warnings.warn(message, stacklevel=4)
 
 
+def _results(run: Run, params_only: bool) -> Run:
+    return Run(run.params, {}, {}, {}) if params_only else run.replace(grads={})
+
+
+def _apply(plan: Plan, function: Any, static: Any, params_only: bool, run: Run, args: Any) -> Run:
+    def compute(run: Run, args: Any) -> Run:
+        whole = functools.partial(function, plan, static)
+        has_device_axis = run.shared["count"].ndim > 0
+        return _results((jax.vmap(whole) if has_device_axis else whole)(run, *args), params_only)
+
+    return shardings.like_input(compute, _results(run, params_only), run, args)
+
+
 def _step(
     plan: Plan,
     layers: Sequence[Layer],
-    params_only: bool,
     run: Run,
     itr: Any,
     changes: Changes,
@@ -104,5 +128,4 @@ def _step(
         inherited = {name: value for name, value in live.items() if group.takes_from_top(name)}
         changes[group.name] = {**inherited, **changes.get(group.name, {})}
     itr = run.shared["count"] if itr is None else itr
-    run = stack.run_stack(plan, layers, run, itr, changes, keywords)
-    return Run(run.params, {}, {}, {}) if params_only else run.replace(grads={})
+    return stack.run_stack(plan, layers, run, itr, changes, keywords)

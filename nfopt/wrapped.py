@@ -11,7 +11,7 @@ from nfopt.layout import States
 from nfopt.optimizer import Optimizer
 from nfopt.stepper import Stepper
 from nfopt.trees import Flat, PyTree
-from nfopt.wrappers.base import Call, Wrapper
+from nfopt.wrappers.base import Wrapper
 
 
 class Wrapped(Optimizer):
@@ -46,6 +46,5 @@ class Wrapped(Optimizer):
             raise NfoptError("sync_lookahead needs a Lookahead, and this optimizer has none.")
         tree = Flat.of(params)
         run = Run(self._checked(tree, states), {}, *self._layout.split(states))
-        wrapper, at = stack.bind(self._plan, layer, self._shared(states)["count"], {})
-        run = wrapper.sync_now(run, Call({}, at))
+        run = self._stepper.apply(stack.sync_lookahead, layer, run)
         return tree.rebuild(run.params), self._layout.join(run.entries, run.shared)

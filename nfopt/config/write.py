@@ -16,7 +16,7 @@ from nfopt.selectors import exact_glob
 
 
 def write_config(plan: Plan) -> dict[str, Any]:
-    config = {"opt": _rule(plan.rule), **_data(plan.top)}
+    config = {"opt": _rule(plan.rule), **as_data(plan.top)}
     groups: list[dict[str, Any]] = []
     for group in plan.groups:
         is_rest = group.name == DEFAULT and group.inherits and not (group.selector or group.own)
@@ -26,7 +26,7 @@ def write_config(plan: Plan) -> dict[str, Any]:
     if groups:
         config["groups"] = groups
     if plan.lr_scales:
-        config["lr_scales"] = _data(plan.lr_scales)
+        config["lr_scales"] = as_data(plan.lr_scales)
     keys = [layer.wrapper.key for layer in plan.layers]
     if keys != [key for key in WRAPPERS if key in keys]:
         written = " around ".join(layer.wrapper.__name__ for layer in plan.layers)
@@ -39,21 +39,23 @@ def write_config(plan: Plan) -> dict[str, Any]:
 
 
 def _layer(layer: Layer) -> Any:
-    values = _data({**layer.hypers, "groups": layer.groups} if layer.groups else layer.hypers)
+    values = as_data({**layer.hypers, "groups": layer.groups} if layer.groups else layer.hypers)
     return values if len(values) > 1 else next(iter(values.values()), True)
 
 
 def _selector(group: Group) -> dict[str, Any]:
     is_text = not any(isinstance(x, re.Pattern) for x in jax.tree.leaves(dict(group.selector)))
     if is_text and not group.selector.keys() & {"params", "where"}:
-        return _data(group.selector)
+        return as_data(group.selector)
     return {"match": [exact_glob(path) for path in group.paths]}
 
 
 def _treatment(group: Group) -> dict[str, Any]:
     if group.rule is None:
         return {"frozen": True}
-    return _data(group.own) if group.inherits else {"opt": _rule(group.rule), **_data(group.own)}
+    return (
+        as_data(group.own) if group.inherits else {"opt": _rule(group.rule), **as_data(group.own)}
+    )
 
 
 def _rule(rule: type[Rule] | None) -> Any:
@@ -62,13 +64,14 @@ def _rule(rule: type[Rule] | None) -> Any:
     return rule.__name__ if RULES.get(rule.__name__) is rule else rule
 
 
-def _data(value: Any) -> Any:
+def as_data(value: Any) -> Any:
+    """`value` in dicts, lists and Python numbers, as far as it can be."""
     if isinstance(value, Mapping):
-        return {key: _data(item) for key, item in value.items()}
+        return {key: as_data(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_data(item) for item in value]
+        return [as_data(item) for item in value]
     if type(value) in SCHEDULES.values():
-        return {"schedule": type(value).__name__, **_data(vars(value))}
+        return {"schedule": type(value).__name__, **as_data(vars(value))}
     if hasattr(value, "item") and not isinstance(value, jax.core.Tracer):
         return value.item() if is_number(value) or value.dtype == bool else value
     return value

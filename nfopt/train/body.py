@@ -1,5 +1,6 @@
 """One train step as a pure function, as one device sees it."""
 
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -42,13 +43,15 @@ class Body:
     share_perturbation: bool
     tables: frozenset[str]
     on_dense: str
-    axis_name: str | None
+    axis_name: Any
 
-    def run(self, state: TrainState, batch: PyTree, overrides: Any) -> tuple[TrainState, Any]:
+    def run(
+        self, state: TrainState, batch: PyTree, overrides: Any, by_slice: Any = None
+    ) -> tuple[TrainState, Any]:
+        """On a mesh, `by_slice(function, shared, batch)` maps over the slices of the batch."""
         opt, plan = self.opt, self.opt._plan
-        key = jax.random.fold_in(state.rng, state.step)
-        average = Averager(batch, key, self.micro_batches, self.weight, self.axis_name)
-        outcome = self._outcome(state, average, overrides)
+        shared = (state._replace(opt_states={RESERVED: state.opt_states[RESERVED]}), overrides)
+        outcome, weight = (by_slice or operator.call)(self._average, shared, batch)
 
         # Keyed by whole paths, these stand for the nested tree.
         grads = outcome.grads
@@ -58,11 +61,11 @@ class Body:
             state.opt_states,
             overrides=overrides,
             grad_fn=(lambda _: grads) if plan.layer("sam") else None,
-            weight=average.weight if plan.layer("accumulate") else None,
+            weight=weight if plan.layer("accumulate") else None,
         )
 
         before, after = state.opt_states[RESERVED], opt_states[RESERVED]
-        counts = (average.weight > 0) & (after.get("skipped_steps") == before.get("skipped_steps"))
+        counts = (weight > 0) & (after.get("skipped_steps") == before.get("skipped_steps"))
         model_state = map_floats(cast_like, outcome.model_state, state.model_state)
         model_state = _choose(counts, model_state, state.model_state)
         averaged = state.ema_model_state
@@ -79,6 +82,12 @@ class Body:
             raise NfoptError(f"The optimizer reports {some(twice)} itself. Rename that metric.")
         state = TrainState(params, model_state, opt_states, state.rng, state.step + 1, averaged)
         return state, {**outcome.metrics, **own}
+
+    def _average(self, shared: Any, batch: PyTree) -> tuple[Outcome, jax.Array]:
+        state, overrides = shared
+        key = jax.random.fold_in(state.rng, state.step)
+        average = Averager(batch, key, self.micro_batches, self.weight, self.axis_name)
+        return self._outcome(state, average, overrides), average.weight
 
     def _outcome(self, state: TrainState, average: Averager, overrides: Any) -> Outcome:
         """The gradients to step with, and the metrics and model state at the params themselves."""

@@ -1,5 +1,6 @@
 """A compiled train step, from a loss function and an optimizer."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any, Literal
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 
 from nfopt import devices as device_axis
 from nfopt import overrides as overriding
+from nfopt import shardings
 from nfopt.autodiff.grad import ON_DENSE, find_tables
 from nfopt.engine import cast_like, widen
 from nfopt.errors import NfoptError
@@ -16,7 +18,7 @@ from nfopt.hypers import Hyper
 from nfopt.layout import States
 from nfopt.optimizer import Optimizer
 from nfopt.params import RESERVED
-from nfopt.train import batches
+from nfopt.train import batches, launch
 from nfopt.train.body import Body, TrainState, map_floats
 from nfopt.trees import Flat, PyTree
 
@@ -30,13 +32,15 @@ def make_train_step(
     opt: Optimizer,
     *,
     devices: int | Sequence[Any] | None = None,
+    mesh: jax.sharding.Mesh | None = None,
+    shard_states: bool = False,
     micro_batches: int = 1,
     weight: Callable[[PyTree], Any] | None = None,
     compute_dtype: Any = None,
     share_perturbation: bool = False,
     sparse: str | Sequence[str] | None = None,
     on_dense: Literal["error", "dense"] = "error",
-    axis_name: str = device_axis.AXIS_NAME,
+    axis_name: str | None = None,
 ) -> "TrainStep":
     """Makes a compiled step that donates its state: `state, metrics = step(state, batch)`.
 
@@ -56,15 +60,19 @@ def make_train_step(
             batch, or `(loss, metrics)` with a dict of means.
         opt: Any optimizer, with any wrappers.
         devices: Local devices, or their number, to pmap over. `None` is jit on one device.
+        mesh: A mesh to run on instead. The batch is split over its axis `axis_name`, with the
+            results of pmap over that many devices. Params keep any sharding that they have on it.
+        shard_states: On a mesh, splits the optimizer's buffers over that axis too (ZeRO-1).
         micro_batches: The number of slices that each device takes one after another.
         weight: `weight(batch)` is what the loss is a mean over, such as a count of tokens. By
             default, the number of examples.
-        compute_dtype: `jnp.bfloat16` casts the floating-point params and batch for the loss. The
-            stored params, the gradients and the model state keep their types.
+        compute_dtype: `jnp.bfloat16` casts the floating-point params and batch for the loss, so
+            keep masks as booleans. The stored params, gradients and model state keep their types.
         share_perturbation: For SAM, perturb once, by the whole batch's gradient. By default each
             device and micro-batch perturbs by its own.
         sparse, on_dense: Globs for tables that get sparse gradients, as in `value_and_grad`.
-        axis_name: The name of pmap's axis, for collectives in the model.
+        axis_name: The data axis, for collectives in the model. By default, the mesh's first, or
+            `"devices"` under pmap.
     """
     # By name, so that Haiku need not be installed.
     has_state = {"Transformed": False, "TransformedWithState": True}.get(type(loss_fn).__name__)
@@ -87,8 +95,10 @@ def make_train_step(
     ON_DENSE.check("on_dense", on_dense)
     tables = set() if sparse is None else find_tables(sparse, opt._plan.model.shapes)
     trained_tables = frozenset(tables & opt._plan.trained.keys())
-    replicas = _pick_devices(devices)
-    settings = (
+    body = functools.partial(
+        Body,
+        loss_fn,
+        opt,
         int(micro_batches),
         weight,
         compute_dtype,
@@ -96,13 +106,22 @@ def make_train_step(
         trained_tables,
         on_dense,
     )
-    body = Body(loss_fn, opt, *settings, axis_name if replicas else None)
-    return TrainStep(body, replicas, has_state)
-
-
-def _pick_devices(devices: int | Sequence[Any] | None) -> list[Any]:
+    if mesh is not None:
+        if devices is not None or not isinstance(mesh, jax.sharding.Mesh):
+            raise NfoptError("Give either devices, for pmap, or mesh, a jax.sharding.Mesh.")
+        axis_name = mesh.axis_names[0] if axis_name is None else axis_name
+        shardings.check_axis(mesh, axis_name)
+        return TrainStep(launch.OnMesh(body(axis_name), mesh, shard_states), has_state)
+    if shard_states:
+        raise NfoptError("shard_states needs a mesh. Pass mesh=jax.make_mesh((n,), ('data',)).")
     if devices is None:
-        return []
+        return TrainStep(launch.OneDevice(body(None)), has_state)
+    return TrainStep(
+        launch.Pmap(body(axis_name or device_axis.AXIS_NAME), _pick_devices(devices)), has_state
+    )
+
+
+def _pick_devices(devices: int | Sequence[Any]) -> list[Any]:
     local = jax.local_devices()
     chosen = list(devices) if isinstance(devices, Iterable) else None
     if chosen is not None and all(device in local for device in chosen):
@@ -124,19 +143,9 @@ def _pick_devices(devices: int | Sequence[Any] | None) -> list[Any]:
 class TrainStep:
     """What `make_train_step` returns."""
 
-    def __init__(self, body: Body, replicas: list[Any], has_state: bool | None) -> None:
-        self._body, self._replicas, self._calls = body, replicas, 0
+    def __init__(self, launcher: launch.OneDevice, has_state: bool | None) -> None:
         self._has_state = has_state  # None if the loss is a plain function, which does not say
-        self._compiled: Any = jax.jit(body.run, donate_argnums=0)
-        if replicas:
-            self._compiled = jax.pmap(
-                body.run,
-                body.axis_name,
-                in_axes=(0, 0, None),
-                out_axes=(0, None),
-                devices=None if replicas == jax.local_devices() else replicas,
-                donate_argnums=0,
-            )
+        self._launcher, self._body, self._calls = launcher, launcher.body, 0
 
     def init(
         self,
@@ -150,7 +159,8 @@ class TrainStep:
         Args:
             rng: A key, from which every step's keys come.
             params, model_state: As the model's `init` returns them, without a device axis.
-            opt_states: To continue a run, from `adopt` for instance. By default, fresh ones.
+            opt_states: To continue a run, from `adopt` for instance. `step` then starts at their
+                count of updates, so pass a new `rng` if calls have outnumbered updates.
         """
         opt = self._body.opt
         try:
@@ -168,7 +178,7 @@ class TrainStep:
                 "init got a model_state, and the loss takes none. Use transform_with_state."
             )
         opt._select("parameter", Flat.of(params))
-        opt_states = opt.init(params) if opt_states is None else opt_states
+        opt_states = self._launcher.fresh_states(params) if opt_states is None else opt_states
         opt._layout.check(opt_states)
         averaged = map_floats(widen, model_state) if opt._plan.layer("ema") else None
         step = opt_states[RESERVED]["count"]
@@ -176,13 +186,11 @@ class TrainStep:
 
     def place(self, state: TrainState) -> TrainState:
         """A copy of a state that has no device axis, on the step's devices."""
-        if self._replicas:
-            return device_axis.broadcast(state, self._replicas, axis_name=self._body.axis_name)
-        return jax.tree.map(lambda x: jnp.copy(jnp.asarray(x)), state)
+        return self._launcher.place(state)
 
     def gather(self, state: TrainState) -> TrainState:
         """A copy of `state` without a device axis, which later steps cannot delete."""
-        return device_axis.gather(state) if self._replicas else jax.tree.map(jnp.copy, state)
+        return self._launcher.gather(state)
 
     def eval_variables(self, state: TrainState) -> tuple[PyTree, PyTree]:
         """The `(params, model_state)` to evaluate, without a device axis. With EMA, averages."""
@@ -198,24 +206,22 @@ class TrainStep:
     def __call__(
         self, state: TrainState, batch: PyTree, *, overrides: Mapping[str, Any] | None = None
     ) -> tuple[TrainState, dict[str, jax.Array]]:
-        """Trains on one host batch. `state` is donated: use only the one that comes back.
+        """Trains on this process's batch. `state` is donated: use only the one that comes back.
 
         The metrics are `loss`, those of the loss function and those of `opt.metrics`.
         """
-        lead = (len(self._replicas),) if self._replicas else ()
-        if not isinstance(state, TrainState) or jnp.shape(state.step) != lead:
+        launcher = self._launcher
+        if not isinstance(state, TrainState) or jnp.shape(state.step) != launcher.lead:
             raise NfoptError(
                 "The state must come from this step's init or place, or its last call."
             )
         if device_axis.is_deleted(state.step):
             raise NfoptError("This state was donated to an earlier step. Use the one it returned.")
-        batches.check_batch(batch, len(self._replicas) or 1, self._body.micro_batches)
+        batches.check_batch(batch, launcher.parts, self._body.micro_batches)
         overriding.resolve(self._body.opt._plan, overrides)  # Checks them before they are traced.
-        if self._replicas:
-            batch = batches.split(batch, len(self._replicas))
-        state, metrics = self._compiled(state, batch, overrides)
+        state, metrics = launcher.run(state, batch, overrides)
         self._calls += 1
-        on_cpus = len(self._replicas) > 1 and self._replicas[0].platform == "cpu"
+        on_cpus = len(launcher.devices) > 1 and launcher.devices[0].platform == "cpu"
         if on_cpus and self._calls % _MOST_QUEUED_ON_CPU == 0:
             jax.block_until_ready(metrics)
         return state, metrics

@@ -123,8 +123,7 @@ def update_when(condition: jax.Array, inner: Inner, run: Run) -> Run:
 
 
 def pick(condition: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
-    """`a` where `condition` holds, else `b`. The condition may carry their device axis."""
-    condition = condition.reshape(condition.shape + (1,) * (b.ndim - condition.ndim))
+    """`a` where `condition` holds, else `b`, in the type of `b`."""
     return cast_like(jnp.where(condition, a, b), b)
 
 

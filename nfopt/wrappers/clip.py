@@ -13,7 +13,8 @@ class ClipGlobalNorm(Wrapper):
 
         g <- g * min(1, max_norm / |g|)
 
-    The norm is over all trained parameters; the gradients of frozen ones do not count.
+    The norm is over all trained parameters; the gradients of frozen ones do not count. It is
+    summed in float32, so a norm above 1e19 overflows, and the gradients then become zero.
 
     Pascanu, Mikolov and Bengio, "On the difficulty of training recurrent neural networks",
     ICML 2013.

@@ -4,7 +4,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from nfopt.engine import Run, cast_like, coalesced, widen
+from nfopt.engine import Run, cast_like, widen
 from nfopt.hypers import Scalar, cast, hyper
 from nfopt.sparse import values_of
 from nfopt.storage.rows import Rows
@@ -41,8 +41,7 @@ class SAM(Wrapper):
         # get the nearby point, then with the gradients there in place of the function.
         if "grad_fn" not in call.keywords:
             return run.replace(params=self._nearby(run, call))
-        second = coalesced(call.keywords["grad_fn"], run.params)
-        return inner(run.replace(grads=second_gradients(run.grads, second)))
+        return inner(run.replace(grads=second_gradients(run.grads, call.keywords["grad_fn"])))
 
     def _nearby(self, run: Run, call: Call) -> dict[str, jax.Array]:
         rows = {path: Rows.touched_by(grad, run.params[path]) for path, grad in run.grads.items()}
@@ -65,4 +64,4 @@ class SAM(Wrapper):
 def second_gradients(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
     """`second`, or NaN if `first` is not finite: the nearby point then had no meaning."""
     factor = jnp.where(all_finite(first), 1.0, jnp.nan)
-    return {path: scaled(grad, factor) for path, grad in second.items()}
+    return {path: scaled(grad, factor) for path, grad in second.items() if path in first}

@@ -21,7 +21,8 @@ class SkipNonFinite(Wrapper):
         return {"skipped_steps": jnp.zeros((), jnp.int32)}
 
     def update(self, run: Run, inner: Inner, call: Call) -> Run:
-        finite = all_finite(run.grads)
+        # Gradients that enter further in, by grad_fn, count as well.
+        finite = all_finite(run.grads) & all_finite(call.keywords.get("grad_fn", {}))
         run = update_when(finite, inner, run)
         return run.with_shared(skipped_steps=run.shared["skipped_steps"] + jnp.where(finite, 0, 1))
 

@@ -1,0 +1,127 @@
+"""The three ways to run a train step: on one device, under pmap, and on a mesh."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from nfopt import devices, shardings
+from nfopt.layout import States
+from nfopt.train import batches
+from nfopt.train.body import Body, TrainState
+from nfopt.trees import PyTree
+
+Result = tuple[TrainState, dict[str, jax.Array]]
+
+
+class OneDevice:
+    """Plain jit. The base of the others.
+
+    Attributes:
+        lead: The device axis of the state, as a shape.
+        parts: The number of slices that this process's batch is cut into.
+        devices: The devices that take part, if there are several.
+    """
+
+    lead: tuple[int, ...] = ()
+
+    def __init__(self, body: Body) -> None:
+        self.body, self.parts = body, 1
+        self.devices: list[Any] = []
+        self._compiled: Any = jax.jit(body.run, donate_argnums=0)
+
+    def fresh_states(self, params: PyTree) -> States:
+        return self.body.opt.init(params)
+
+    def place(self, state: TrainState) -> TrainState:
+        return self.gather(state)
+
+    def gather(self, state: TrainState) -> TrainState:
+        return jax.tree.map(lambda x: jnp.copy(jnp.asarray(x)), state)
+
+    def run(self, state: TrainState, batch: PyTree, overrides: Any) -> Result:
+        return self._compiled(state, batch, overrides)
+
+
+class Pmap(OneDevice):
+    def __init__(self, body: Body, replicas: list[Any]) -> None:
+        self.body, self.devices = body, replicas
+        self.parts, self.lead = len(replicas), (len(replicas),)
+        self._compiled = jax.pmap(
+            body.run,
+            body.axis_name,
+            in_axes=(0, 0, None),
+            out_axes=(0, None),
+            # Left out, the devices are those of every host.
+            devices=None if replicas == jax.local_devices() else replicas,
+            donate_argnums=0,
+        )
+
+    def place(self, state: TrainState) -> TrainState:
+        return devices.broadcast(state, self.devices, axis_name=self.body.axis_name)
+
+    def gather(self, state: TrainState) -> TrainState:
+        return devices.gather(state)
+
+    def run(self, state: TrainState, batch: PyTree, overrides: Any) -> Result:
+        return self._compiled(state, batches.split(batch, self.parts), overrides)
+
+
+class OnMesh(OneDevice):
+    """Gradients for each slice of the data axis, as under pmap; then one update for the mesh."""
+
+    def __init__(self, body: Body, mesh: Mesh, shard_states: bool) -> None:
+        self.body, self.mesh, self.devices = body, mesh, list(mesh.devices.flat)
+        self.parts = mesh.local_mesh.shape[body.axis_name]
+        self._shard_over = body.axis_name if shard_states else None
+        self._by_example = NamedSharding(mesh, PartitionSpec(body.axis_name))
+        self._compiled = functools.cache(self._compile)
+
+    def _state_shardings(self, params: PyTree) -> States:
+        return self.body.opt.state_shardings(params, mesh=self.mesh, shard_over=self._shard_over)
+
+    def _sharding_of(self, leaf: Any) -> NamedSharding:
+        return shardings.on_mesh(devices.placement(leaf), self.mesh)
+
+    def fresh_states(self, params: PyTree) -> States:
+        placed = jax.tree.map(lambda x: shardings.put(x, self._sharding_of(x)), params)
+        return self.body.opt.init(placed, shardings=self._state_shardings(params))
+
+    def place(self, state: TrainState) -> TrainState:
+        layout = jax.tree.map(self._sharding_of, state)
+        layout = layout._replace(opt_states=self._state_shardings(state.params))
+        return jax.tree.map(shardings.put, state, layout)
+
+    def run(self, state: TrainState, batch: PyTree, overrides: Any) -> Result:
+        leaves, treedef = jax.tree.flatten(state)
+        compiled = self._compiled(treedef, tuple(leaf.sharding for leaf in leaves))
+        batch = jax.tree.map(self._spread_batch, batch)
+        with jax.set_mesh(self.mesh):
+            return compiled(state, batch, overrides)
+
+    def _spread_batch(self, leaf: Any) -> jax.Array:
+        if self.mesh.is_multi_process and getattr(leaf, "is_fully_addressable", True):
+            return jax.make_array_from_process_local_data(self._by_example, np.asarray(leaf))
+        return jax.device_put(leaf, self._by_example)
+
+    def _compile(self, treedef: Any, layout: tuple[Any, ...]) -> Any:
+        return jax.jit(
+            lambda state, batch, overrides: self.body.run(state, batch, overrides, self._by_slice),
+            out_shardings=(treedef.unflatten(layout), NamedSharding(self.mesh, PartitionSpec())),
+            donate_argnums=0,
+        )
+
+    def _by_slice(self, function: Callable[..., Any], shared: PyTree, batch: PyTree) -> Any:
+        axis = self.body.axis_name
+        return jax.shard_map(
+            function,
+            mesh=self.mesh,
+            in_specs=(PartitionSpec(), PartitionSpec(axis)),
+            out_specs=PartitionSpec(),
+            axis_names={axis},
+            check_vma=False,  # With the check, autodiff would sum the slices' gradients itself.
+        )(jax.tree.map(functools.partial(shardings.without, axis), shared), batch)
