@@ -10,12 +10,14 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+from jax.interpreters.partial_eval import dce_jaxpr
 
+from nfopt.autodiff import varying
 from nfopt.autodiff.rewrite import BySite, DenseUseError, Rewriter, Table
 from nfopt.errors import NfoptError
 from nfopt.hypers import Hyper
 from nfopt.selectors import matching
-from nfopt.sparse import SparseGrad
+from nfopt.sparse import SparseGrad, psum
 from nfopt.trees import Flat, PyTree, is_trainable
 
 Arrays = dict[str, Any]
@@ -88,39 +90,55 @@ def differentiate(
         return jax.value_and_grad(loss, has_aux=True)(arrays)
     jaxpr, out_shapes = jax.make_jaxpr(loss, return_shape=True)(arrays)
 
-    def evaluate(arrays: Arrays, nudges: BySite) -> tuple[Any, tuple[Any, BySite]]:
-        rewriter = Rewriter(arrays)
-        args = [Table(path) if path in tables else arrays[path] for path in sorted(arrays)]
+    def evaluate(inputs: Arrays, nudges: BySite) -> tuple[Any, tuple[Any, BySite]]:
+        # Lookups read `arrays`: constant for this gradient, but not for one taken around it.
+        rewriter = Rewriter(arrays, watched=inputs)
+        args = [Table(path) if path in tables else inputs[path] for path in sorted(arrays)]
         outputs, ids = rewriter.run(jaxpr, args, nudges)
         outputs = rewriter.dense(outputs, "being returned")
         value, aux = jax.tree.unflatten(jax.tree.structure(out_shapes), outputs)
         return value, (aux, ids)
 
-    def zero_nudges(arrays: Arrays) -> BySite:
+    def rows_read(arrays: Arrays) -> BySite:
         _, (_, ids) = evaluate(arrays, {})
         return {site: arrays[site[0]][ids[site]] for site in ids}
 
-    nudges = jax.tree.map(jnp.zeros_like, jax.eval_shape(zero_nudges, arrays))
+    nudges = jax.tree.map(lambda x: varying.full_like(x, 0), jax.eval_shape(rows_read, arrays))
+    # A lookup that only feeds a metric must touch no row. A table is differentiated only if it
+    # seems to be used densely, so that its guard can name the use.
+    reached, live = _reached(lambda *inputs: evaluate(*inputs)[0], arrays, nudges)
+    inputs = {path: x for path, x in arrays.items() if path not in tables or reached[path]}
+    nudges = {site: x for site, x in nudges.items() if live[site]}
     try:
-        # The tables are differentiated too, so that their guards see any dense use.
         gradient = jax.value_and_grad(evaluate, argnums=(0, 1), has_aux=True)
-        (value, (aux, ids)), (grads, rows) = gradient(arrays, nudges)
+        (value, (aux, ids)), (grads, rows) = gradient(inputs, nudges)
     except DenseUseError as error:
         if on_dense == "error":
             raise NfoptError(str(error)) from None
         return differentiate(loss, arrays, set(tables) - {error.path}, on_dense)
     for path in tables:
-        sites = [site for site in ids if site[0] == path]
-        grads[path] = _join([ids[s] for s in sites], [rows[s] for s in sites], arrays[path])
+        parts = [_flat(ids[site], rows[site], arrays[path]) for site in rows if site[0] == path]
+        grads[path] = _join(parts, arrays[path])
     return (value, aux), grads
 
 
-def _join(ids: list[jax.Array], rows: list[jax.Array], table: jax.Array) -> SparseGrad:
-    row_shape = table.shape[1:]
-    indices = jnp.concatenate([jnp.zeros(0, jnp.int32), *(x.ravel() for x in ids)])
-    flat = [x.reshape(i.size, *row_shape) for i, x in zip(ids, rows, strict=True)]
-    values = jnp.concatenate(
-        [jnp.zeros((0, *row_shape), flat[0].dtype if flat else table.dtype), *flat]
-    )
-    real = (indices >= 0).reshape((indices.size,) + (1,) * len(row_shape))
-    return SparseGrad(indices, jnp.where(real, values, 0))
+def _reached(function: Callable[..., Any], *args: PyTree) -> PyTree:
+    """For each array in `args`, whether the gradient of `function` can reach it."""
+    traced = jax.make_jaxpr(lambda tangents: jax.jvp(function, args, tangents)[1])(args)
+    _, used = dce_jaxpr(traced.jaxpr, [True] * len(traced.out_avals))
+    return jax.tree.unflatten(jax.tree.structure(args), used)
+
+
+def _flat(ids: jax.Array, rows: jax.Array, table: jax.Array) -> SparseGrad:
+    """One lookup's gradient. As in `jax.grad`, it is summed over devices that share the table."""
+    rows = rows.reshape((ids.size, *table.shape[1:]))
+    real = (ids >= 0).reshape((ids.size,) + (1,) * (table.ndim - 1))
+    grad = SparseGrad(ids.ravel(), jnp.where(real, rows, 0))
+    for axis in sorted(varying.axes_of(ids) - varying.axes_of(table), key=str):
+        grad = psum(grad, axis)
+    return grad
+
+
+def _join(parts: list[SparseGrad], table: jax.Array) -> SparseGrad:
+    empty = SparseGrad(jnp.zeros(0, jnp.int32), jnp.zeros((0, *table.shape[1:]), table.dtype))
+    return jax.tree.map(lambda *xs: jnp.concatenate(xs), *(parts or [empty]))

@@ -52,7 +52,7 @@ def _gather(params: Any, shape: tuple[int, ...], indices: jax.Array) -> Lookup |
     ]
 
     def lay_out(rows: jax.Array) -> jax.Array:
-        rows = rows.reshape(*start.shape, *kept)
+        rows = rows.reshape((*start.shape, *kept))
         return jnp.moveaxis(rows, range(start.ndim, rows.ndim), dims.offset_dims)
 
     return Lookup(jnp.where(fits[..., None], ids, PADDING), lay_out)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend import source_info_util
 from jax.extend.core import Literal
 
+from nfopt.autodiff import varying
 from nfopt.autodiff.lookups import find_lookup
 from nfopt.errors import NfoptError
 from nfopt.sparse import PADDING
@@ -29,6 +30,7 @@ class Table:
 
     path: str
     casts: tuple[Any, ...] = ()
+    axes: frozenset[Any] = frozenset()  # those that `shard_map` has marked it as varying over
 
     def cast(self, array: jax.Array) -> jax.Array:
         return functools.reduce(jax.lax.convert_element_type, self.casts, array)
@@ -69,6 +71,7 @@ class Rewriter:
     """Evaluates jaxprs in which `Table` stands for these arrays."""
 
     tables: Mapping[str, jax.Array]
+    watched: Mapping[str, jax.Array]  # copies of some, for the uses that are not lookups
 
     def run(
         self, closed: Any, args: Sequence[Any], nudges: BySite, place: tuple[int, ...] = ()
@@ -95,11 +98,15 @@ class Rewriter:
         return [read(var) for var in jaxpr.outvars], ids
 
     def dense(self, values: Sequence[Any], use: str) -> list[Any]:
-        """`values`, with the guarded array for each `Table`."""
-        return [
-            x.cast(_guard(self.tables[x.path], x.path, use)) if isinstance(x, Table) else x
-            for x in values
-        ]
+        """`values`, with an array for each `Table`. A watched one is guarded."""
+
+        def whole(table: Table) -> jax.Array:
+            array = self.tables[table.path]
+            if table.path in self.watched:
+                array = _guard(self.watched[table.path], table.path, use)
+            return table.cast(varying.vary(array, table.axes))
+
+        return [whole(x) if isinstance(x, Table) else x for x in values]
 
     def _with_table(
         self, eqn: Any, inputs: list[Any], nudges: BySite, place: tuple[int, ...]
@@ -123,15 +130,17 @@ class Rewriter:
         if name in _IDENTITIES:
             return [first], {}
         if name == "convert_element_type" and jnp.issubdtype(eqn.params["new_dtype"], jnp.floating):
-            return [Table(first.path, (*first.casts, eqn.params["new_dtype"]))], {}
+            return [replace(first, casts=(*first.casts, eqn.params["new_dtype"]))], {}
+        if name == "pvary":
+            return [replace(first, axes=first.axes.union(eqn.params["axes"]))], {}
         if isinstance(first, Table):
-            table = jax.lax.stop_gradient(self.tables[first.path])
+            table = varying.vary(self.tables[first.path], first.axes)
             if lookup := find_lookup(eqn, table.shape, inputs[1:]):
                 site = (first.path, place)
                 (rows,) = _bind(eqn, [table, *inputs[1:]])
                 if site in nudges:
                     rows = rows + lookup.lay_out(nudges[site])
-                return [first.cast(rows)], {site: lookup.ids}
+                return [first.cast(rows)], {site: varying.vary(lookup.ids, varying.axes_of(rows))}
         return _bind(eqn, self.dense(inputs, use)), {}
 
     def _scan(
@@ -166,7 +175,7 @@ class Rewriter:
         ]
         shapes = [jax.eval_shape(branch) for branch in branches]
         untouched = {
-            site: jnp.full_like(x, PADDING) for _, ids in shapes for site, x in ids.items()
+            site: varying.full_like(x, PADDING) for _, ids in shapes for site, x in ids.items()
         }
         # A table stays one if every branch returns it.
         returned = zip(*(outputs for outputs, _ in shapes), strict=True)
