@@ -4,25 +4,24 @@ uv run examples/train.py --config configs/hybrid.yaml --devices 4
 """
 
 import argparse
+import contextlib
 import math
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 
 import haiku as hk
 import jax
 import numpy as np
 import optax
+import resuming
 from convnet import convnet
 from images import Split, batches, load
-from tqdm import trange
 
 import nfopt
 
 DEFAULT_CONFIG = Path(__file__).parent.parent / "configs" / "hybrid.yaml"
 LABEL_SMOOTHING = 0.1
 EVAL_BATCH_SIZE = 512
-LOG_EVERY = 10  # reading the loss waits for the devices
 
 
 def parse_args() -> argparse.Namespace:
@@ -34,52 +33,57 @@ def parse_args() -> argparse.Namespace:
     add("--steps", type=int, default=600, help="default: 600, as the schedules in configs/ last")
     add("--batch-size", type=int, default=48, help="over all devices; default: 48")
     add("--seed", type=int, default=0, help="for the weights and the batches; default: 0")
+    add("--parallel", choices=("pmap", "mesh", "zero"), default="pmap", help="zero: sharded state")
+    add("--distributed", action="store_true", help="join the other hosts of a pod or cluster")
+    add("--checkpoint", metavar="DIR", help="save here, also on SIGTERM and Ctrl-C, and resume")
+    add("--save-every", type=int, default=100, help="steps between checkpoints; default: 100")
     args = parser.parse_args()
-    for name, least in {"devices": 1, "steps": 1, "batch_size": 1, "seed": 0}.items():
+    if args.distributed and args.devices:
+        parser.error("--distributed takes all the devices; leave out --devices")
+    for name, least in {
+        "devices": 1,
+        "steps": 1,
+        "batch_size": 1,
+        "seed": 0,
+        "save_every": 1,
+    }.items():
         value = getattr(args, name)
         if value is not None and not least <= value < 2**31:
             parser.error(f"--{name.replace('_', '-')} must be in [{least}, 2^31), got {value}")
     return args
 
 
-def find_devices(count: int | None, batch_size: int) -> list[jax.Device]:
-    """The machine's accelerators, up to `count`; without any, `count` simulated CPU devices."""
-    jax.config.update("jax_num_cpu_devices", count or 1)
-    devices = jax.local_devices()[:count]
-    if batch_size % len(devices):
-        raise ValueError(f"--batch-size {batch_size} must be a multiple of {len(devices)} devices")
+def find_devices(args: argparse.Namespace) -> list[jax.Device]:
+    """The accelerators of all hosts, up to `--devices`; without any, simulated CPU devices."""
+    jax.config.update("jax_num_cpu_devices", args.devices or 1)
+    if args.distributed:
+        jax.distributed.initialize()
+    devices = jax.devices()[: args.devices]
+    if args.batch_size % len(devices):
+        raise ValueError(
+            f"--batch-size {args.batch_size} must be a multiple of {len(devices)} devices"
+        )
     return devices
 
 
-def train(
-    net: hk.Transformed,
-    key: jax.Array,
-    params: hk.Params,
-    opt: nfopt.Optimizer,
-    stream: Iterator[Split],
-    devices: list[jax.Device],
-    steps: int,
-) -> hk.Params:
-    """Takes one batch from the stream for each step, and returns the weights to evaluate."""
-
+def make_step(
+    net: hk.Transformed, opt: nfopt.Optimizer, devices: list[jax.Device], parallel: str
+) -> nfopt.TrainStep:
     def loss_fn(params: hk.Params, rng: jax.Array, batch: Split) -> jax.Array:
         logits = net.apply(params, batch.images)
         targets = jax.nn.one_hot(batch.labels, logits.shape[-1])
         targets = optax.smooth_labels(targets, LABEL_SMOOTHING)
         return optax.softmax_cross_entropy(logits, targets).mean()
 
-    train_step = nfopt.make_train_step(loss_fn, opt, devices=devices)
-    state = train_step.init(key, params)
-    with trange(1, steps + 1, unit="step") as bar:
-        for step in bar:
-            state, metrics = train_step(state, next(stream))
-            if step % LOG_EVERY == 0 or step == steps:
-                loss = float(metrics["loss"])
-                if not math.isfinite(loss):
-                    sys.exit(f"error: the loss is {loss} at step {step}; try a lower lr")
-                bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
-    params, _ = train_step.eval_variables(state)
-    return params
+    if parallel == "pmap":
+        return nfopt.make_train_step(loss_fn, opt, devices=len(devices) // jax.process_count())
+    mesh = jax.sharding.Mesh(np.array(devices), ("data",))
+    return nfopt.make_train_step(loss_fn, opt, mesh=mesh, shard_states=parallel == "zero")
+
+
+def own_share(batch: Split) -> Split:
+    """Every host draws the same batch, and trains on its own slice."""
+    return Split(*(np.split(x, jax.process_count())[jax.process_index()] for x in batch))
 
 
 def accuracy(net: hk.Transformed, params: hk.Params, split: Split) -> float:
@@ -99,17 +103,13 @@ def warn_if_schedules_end_early(opt: nfopt.Optimizer, steps: int) -> None:
         )
 
 
-def main() -> None:
-    args = parse_args()
-    try:
-        devices = find_devices(args.devices, args.batch_size)
-        data = load(args.data)
-        net = convnet(data.num_classes)
-        key = jax.random.key(args.seed, impl="rbg")  # compiles much sooner than the default
-        params = jax.jit(net.init)(key, data.train.images[:1])
-        opt = nfopt.from_config(params, args.config)
-    except (OSError, ValueError) as error:
-        sys.exit(f"error: {error}")
+def train(args: argparse.Namespace) -> float:
+    devices = find_devices(args)
+    data = load(args.data)
+    net = convnet(data.num_classes)
+    key = jax.random.key(args.seed, impl="rbg")  # compiles much sooner than the default
+    params = jax.jit(net.init)(key, data.train.images[:1])
+    opt = nfopt.from_config(params, args.config)
 
     print(opt.describe())
     print(
@@ -118,9 +118,21 @@ def main() -> None:
         flush=True,
     )
     warn_if_schedules_end_early(opt, args.steps)
-    stream = batches(data.train, args.batch_size, args.seed)
-    params = train(net, key, params, opt, stream, devices, args.steps)
-    print(f"test accuracy: {accuracy(net, params, data.test):.3f}")
+    step = make_step(net, opt, devices, args.parallel)
+    stream = map(own_share, batches(data.train, args.batch_size, args.seed))
+    saver = nfopt.Checkpoints(args.checkpoint, opt) if args.checkpoint else contextlib.nullcontext()
+    with saver as checkpoints:
+        state = step.init(key, params)
+        state = resuming.run(step, state, stream, args.steps, checkpoints, args.save_every)
+    params, _ = step.eval_variables(state)
+    return accuracy(net, jax.device_get(params), data.test)
+
+
+def main() -> None:
+    try:
+        print(f"test accuracy: {train(parse_args()):.3f}")
+    except (OSError, ValueError) as error:
+        sys.exit(f"error: {error}")
 
 
 if __name__ == "__main__":
