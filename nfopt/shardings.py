@@ -82,6 +82,12 @@ def without(axis: Hashable, array: jax.Array) -> jax.Array:
     return jax.sharding.reshard(array, sharding.update(spec=kept))
 
 
+def typed_like(new: jax.Array, old: jax.Array) -> jax.Array:
+    """`new`, split over Explicit axes as `old` is."""
+    sharding = jax.typeof(old).sharding
+    return jax.sharding.reshard(new, sharding) if sharding.mesh.explicit_axes else new
+
+
 def like_input(function: Callable[..., PyTree], like: PyTree, *args: Any) -> PyTree:
     """`function(*args)` under jit, whose results have the types of `like`.
 

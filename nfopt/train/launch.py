@@ -10,6 +10,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from nfopt import devices, shardings
+from nfopt.errors import NfoptError
 from nfopt.layout import States
 from nfopt.train import batches
 from nfopt.train.body import Body, TrainState
@@ -98,7 +99,7 @@ class OnMesh(OneDevice):
 
     def run(self, state: TrainState, batch: PyTree, overrides: Any) -> Result:
         leaves, treedef = jax.tree.flatten(state)
-        compiled = self._compiled(treedef, tuple(leaf.sharding for leaf in leaves))
+        compiled = self._compiled(treedef, tuple(map(devices.placement, leaves)))
         batch = jax.tree.map(self._spread_batch, batch)
         with jax.set_mesh(self.mesh):
             return compiled(state, batch, overrides)
@@ -109,6 +110,11 @@ class OnMesh(OneDevice):
         return jax.device_put(leaf, self._by_example)
 
     def _compile(self, treedef: Any, layout: tuple[Any, ...]) -> Any:
+        if any(sharding is None or sharding.device_set != set(self.devices) for sharding in layout):
+            raise NfoptError(
+                "The state is not on the mesh. It must come from this step's init or place, or "
+                "its last call."
+            )
         return jax.jit(
             lambda state, batch, overrides: self.body.run(state, batch, overrides, self._by_slice),
             out_shardings=(treedef.unflatten(layout), NamedSharding(self.mesh, PartitionSpec())),
@@ -117,7 +123,7 @@ class OnMesh(OneDevice):
 
     def _by_slice(self, function: Callable[..., Any], shared: PyTree, batch: PyTree) -> Any:
         axis = self.body.axis_name
-        return jax.shard_map(
+        outcome, weight = jax.shard_map(
             function,
             mesh=self.mesh,
             in_specs=(PartitionSpec(), PartitionSpec(axis)),
@@ -125,3 +131,6 @@ class OnMesh(OneDevice):
             axis_names={axis},
             check_vma=False,  # With the check, autodiff would sum the slices' gradients itself.
         )(jax.tree.map(functools.partial(shardings.without, axis), shared), batch)
+        # Statistics of sharded activations come out sharded, however the old ones were.
+        model_state = jax.tree.map(shardings.typed_like, outcome.model_state, shared[0].model_state)
+        return outcome._replace(model_state=model_state), weight
