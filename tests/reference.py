@@ -90,6 +90,12 @@ def rmsprop(p, g, buffers, t, lr, decay, momentum=None, weight_decay=None, eps=1
     return p - buffers["momentum"]
 
 
+def adagrad(p, g, buffers, t, lr, eps=1e-10, initial_accumulator=0, weight_decay=None):
+    g = decayed(p, g, weight_decay)
+    buffers["sum_sq"] = buffers.get("sum_sq", initial_accumulator) + g**2
+    return p - lr * g / (np.sqrt(buffers["sum_sq"]) + eps)
+
+
 def fromage(p, g, buffers, t, lr, weight_decay=None, eps=1e-5):
     g = decayed(p, g, weight_decay)
     return (p - lr * g * max(norm(p), eps) / max(norm(g), eps)) / math.sqrt(1 + lr**2)
@@ -102,6 +108,7 @@ RULES = {
     "AdamW": adamw,
     "Adamax": adamax,
     "RMSProp": rmsprop,
+    "Adagrad": adagrad,
     "Fromage": fromage,
 }
 

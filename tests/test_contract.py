@@ -60,11 +60,24 @@ class Case:
     name: str
     config: dict
     keywords: dict = dataclasses.field(default_factory=dict)
+    sparse: bool = False
 
     def start(self, params):
         """The step function of a new optimizer, and its first states."""
         opt = nfopt.from_config(params, self.config)
-        return functools.partial(opt.step, **self.keywords), opt.states()
+
+        def step(params, grads, *rest):
+            grads = jax.tree.map(some_rows, grads) if self.sparse else grads
+            return opt.step(params, grads, *rest, **self.keywords)
+
+        return step, opt.states()
+
+
+def some_rows(grad):
+    """A matrix's gradient as a sparse one, with a repeated id, padding and an untouched row."""
+    if grad.ndim < 2 or len(grad) == 0:
+        return grad
+    return nfopt.SparseGrad(np.int32([2, 0, 2, -1]), grad[np.int32([0, 1, 2, 0])])
 
 
 def quartic_gradients(params):
@@ -94,10 +107,17 @@ def with_biases(config, group):
     return config | {"groups": [{"match": "*/b", **group}]}
 
 
+def with_sketched_matrices(config):
+    sketch = {"size": 2, "clean_every": 2, "track_error": True}
+    return config | {"groups": [{"min_ndim": 2, "sketch": sketch}]}
+
+
 # A rule has all its features on for the weights and all off for the biases, in one compilation.
 CASES = [
     *(Case(rule, with_biases(all_on(rule), all_off(rule))) for rule in RULES),
     Case("hybrid", with_biases(all_on("SGD"), all_on("Adam"))),
+    Case("sparse", all_on("RMSProp"), sparse=True),
+    Case("sketched", with_sketched_matrices(all_on("Adam")), sparse=True),
     Case("frozen", with_biases(all_on("Adam"), {"frozen": True})),
     *(wrapped(key, all_on("SGD"), [key]) for key in WRAPPERS),
     wrapped("full_stack", with_biases(all_on("SGD"), all_on("Adam")), WRAPPERS),
