@@ -55,6 +55,8 @@ FORMS = [
     ("RMSProp", "lr decay", {}),
     ("RMSProp", "lr decay weight_decay eps", {}),
     ("RMSProp", "lr decay momentum weight_decay eps", {}),
+    ("Adagrad", "lr", {}),
+    ("Adagrad", "lr weight_decay eps", {"initial_accumulator": 0.5}),
     ("Fromage", "lr", {}),
     ("Fromage", "lr weight_decay eps", {}),
 ]
