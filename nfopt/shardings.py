@@ -15,10 +15,16 @@ from nfopt.trees import PyTree
 
 
 def follow(shape: tuple[int, ...], param: Any, sharding: Sharding | None) -> Sharding | None:
-    """A buffer is sharded like its parameter if it has its shape, and else replicated."""
-    if isinstance(sharding, NamedSharding) and (param is None or shape != param.shape):
-        return sharding.update(spec=PartitionSpec())
-    return sharding
+    """A buffer is sharded like its parameter if it has its shape, and else replicated.
+
+    A sketch, which has two axes in place of the table's rows, keeps the split of the columns.
+    """
+    if not isinstance(sharding, NamedSharding) or (param is not None and shape == param.shape):
+        return sharding
+    has_columns = param is not None and shape[2:] == param.shape[1:]
+    columns = sharding.spec[1:] if has_columns else ()
+    spec = PartitionSpec(None, None, *columns) if any(columns) else PartitionSpec()
+    return sharding.update(spec=spec)
 
 
 def widest(shardings: Iterable[Sharding | None]) -> Sharding | None:
