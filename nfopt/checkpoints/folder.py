@@ -1,5 +1,6 @@
 """A folder of checkpoints. All that touches Orbax or the disk is here."""
 
+import asyncio
 import contextlib
 import os
 from collections.abc import Iterator, Mapping
@@ -15,6 +16,7 @@ from jax.experimental import multihost_utils
 from nfopt.checkpoints import manifest as manifests
 from nfopt.checkpoints.manifest import DamageError, Json
 from nfopt.errors import NfoptError, some
+from nfopt.trees import is_array
 
 SET_ASIDE = "damaged"
 
@@ -43,7 +45,9 @@ class Folder:
             if self._writer is None:
                 # Made only now, as it clears away unfinished saves: a reader must not do that.
                 options = ocp.CheckpointManagerOptions(
-                    max_to_keep=self._keep, cleanup_tmp_directories=True
+                    max_to_keep=self._keep,
+                    cleanup_tmp_directories=True,
+                    lightweight_initialize=True,  # or a damaged old step could stop every save
                 )
                 self._writer = ocp.CheckpointManager(self.path, options=options)
             items = {"manifest": ocp.args.JsonSave(manifest), "arrays": ocp.args.PyTreeSave(arrays)}
@@ -95,45 +99,79 @@ class Folder:
     def read_arrays(self, step: int, entries: list[Json], shardings: Mapping[str, Any]) -> Json:
         """The arrays by name, checked. Those without a sharding are NumPy arrays."""
         stored = [entry for entry in entries if 0 not in entry["shape"]]
-        try:
-            arrays = self._read(step, stored, shardings)
-        except MemoryError:
-            raise
-        except Exception as error:
-            if "RESOURCE_EXHAUSTED" in str(error):
-                raise
-            bad = [manifests.path_of(e) for e in stored if not self._can_read(step, e, shardings)]
-            raise DamageError(f"{some(bad)} cannot be read ({_brief(error)})") from error
+        arrays, error = self._try_reading(step, stored, shardings)
+        if error:  # One by one, to learn which.
+            for entry in stored:
+                arrays |= self._try_reading(step, [entry], shardings)[0]
+        if bad := _failing(stored, [entry["name"] in arrays for entry in stored]):
+            raise DamageError(f"{bad} cannot be read ({error or 'on another host'})")
         sums = manifests.checksums(arrays)
-        sound = np.array([_matches(e, arrays[e["name"]], sums[e["name"]]) for e in stored], bool)
-        if jax.process_count() > 1:
-            sound = multihost_utils.process_allgather(sound).all(axis=0)
-        if bad := [manifests.path_of(e) for e, ok in zip(stored, sound, strict=True) if not ok]:
-            raise DamageError(f"the checksum of {some(bad)} is wrong")
+        if bad := _failing(stored, [_matches(e, arrays[e["name"]], sums) for e in stored]):
+            raise DamageError(f"the checksum of {bad} is wrong")
         empty = (entry for entry in entries if 0 in entry["shape"])
         return {**arrays, **{e["name"]: np.zeros(e["shape"], jnp.dtype(e["dtype"])) for e in empty}}
 
-    def _read(self, step: int, entries: list[Json], shardings: Mapping[str, Any]) -> Json:
-        how = {
-            name: ocp.ArrayRestoreArgs(sharding=shardings[name])
-            if shardings.get(name)
-            else ocp.RestoreArgs(restore_type=np.ndarray)
-            for name in (entry["name"] for entry in entries)
-        }
-        request = ocp.args.PyTreeRestore(dict.fromkeys(how, 0), how, partial_restore=True)
-        with contextlib.closing(ocp.PyTreeCheckpointHandler()) as handler:
-            return handler.restore(self.path / str(step) / "arrays", args=request)
-
-    def _can_read(self, step: int, entry: Json, shardings: Mapping[str, Any]) -> bool:
+    def _try_reading(
+        self, step: int, entries: list[Json], shardings: Mapping[str, Any]
+    ) -> tuple[Json, str | None]:
+        """The arrays; or none, and why."""
+        names, path = [entry["name"] for entry in entries], self.path / str(step) / "arrays"
+        placed = {n: ocp.ArrayRestoreArgs(sharding=shardings[n]) for n in names if shardings.get(n)}
+        on_host = {n: ocp.RestoreArgs(restore_type=np.ndarray) for n in names if n not in placed}
         try:
-            self._read(step, [entry], shardings)
-        except Exception:
-            return False
-        return True
+            return _read(path, placed) | _read(path, on_host), None
+        except Exception as error:
+            if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
+                raise
+            return {}, _brief(error)
 
 
-def _matches(entry: Json, array: Any, checksum: int) -> bool:
-    found = (list(array.shape), array.dtype.name, checksum)
+class _FinishesReads:
+    """When one read fails, Orbax abandons the others, and each then prints a traceback."""
+
+    async def deserialize(self, *args: Any, **kwargs: Any) -> Any:
+        before = asyncio.all_tasks()
+        try:
+            return await super().deserialize(*args, **kwargs)  # type: ignore[misc]
+        finally:
+            while running := asyncio.all_tasks() - before:
+                await asyncio.gather(*running, return_exceptions=True)
+
+
+class _HostReader(_FinishesReads, ocp.type_handlers.NumpyHandler):
+    pass
+
+
+class _DeviceReader(_FinishesReads, ocp.type_handlers.ArrayHandler):
+    pass
+
+
+def _read(path: epath.Path, how: Json) -> Json:
+    """Arrays of one kind, so that a single reader is at work."""
+    if not how:
+        return {}
+    readers = ocp.type_handlers.create_type_handler_registry(
+        (np.ndarray, _HostReader()), (jax.Array, _DeviceReader())
+    )
+    request = ocp.args.PyTreeRestore(dict.fromkeys(how, 0), how, partial_restore=True)
+    with contextlib.closing(ocp.PyTreeCheckpointHandler(type_handler_registry=readers)) as handler:
+        arrays = handler.restore(path, args=request)
+    # For a name that its index lacks, Orbax hands back what the request held.
+    if not all(map(is_array, arrays.values())):
+        raise DamageError("missing from Orbax's index")
+    return arrays
+
+
+def _failing(entries: list[Json], passed: list[bool]) -> str:
+    """The paths that failed on any host, so that all hosts go on alike."""
+    if passed and jax.process_count() > 1:
+        passed = multihost_utils.process_allgather(np.array(passed)).all(axis=0).tolist()
+    bad = [manifests.path_of(entry) for entry, ok in zip(entries, passed, strict=True) if not ok]
+    return some(bad) if bad else ""
+
+
+def _matches(entry: Json, array: Any, checksums: Mapping[str, int]) -> bool:
+    found = (list(array.shape), array.dtype.name, checksums[entry["name"]])
     return found == (entry["shape"], entry["dtype"], entry["checksum"])
 
 

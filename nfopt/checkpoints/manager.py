@@ -17,7 +17,7 @@ from nfopt.hypers import Hyper
 from nfopt.optimizer import Optimizer
 from nfopt.params import RESERVED
 from nfopt.train.body import TrainState, map_floats
-from nfopt.trees import Flat, nest
+from nfopt.trees import Flat, is_array, nest
 
 
 class Checkpoints:
@@ -55,6 +55,7 @@ class Checkpoints:
             ) from error
         self._folder, self._opt = Folder(directory, keep and int(keep)), opt
         self._damaged: set[int] = set()
+        self._sound: int | None = None  # the step last written or read
 
     def steps(self) -> list[int]:
         """The steps that have a finished checkpoint, oldest first."""
@@ -72,20 +73,26 @@ class Checkpoints:
         opt = self._optimizer("save")
         state = _without_device_axis(state)
         opt._checked(Flat.of(state.params), state.opt_states)
-        Hyper(within="[0, inf)", kind="whole").check("step", step := np.asarray(state.step).item())
-        content, stored = manifest.build(state, int(step), record.record(opt._plan))
+        Hyper(within="[0, inf)", kind="whole").check("step", np.asarray(state.step).tolist())
+        step = int(state.step)
+        content, stored = manifest.build(state, step, record.record(opt._plan))
         self.wait()
         while self._damaged:
             self._folder.set_aside(self._damaged.pop())
-        newest = max(self.steps(), default=-1)
-        if newest == step and self._folder.read_manifest(newest) == content:
-            return
-        if newest >= step:
+        for other in [other for other in reversed(self.steps()) if other >= step]:
+            try:
+                if self._verified(other) == content:
+                    return
+            except DamageError as error:
+                warnings.warn(f"{self._damage(other, error)} Setting it aside.", stacklevel=2)
+                self._folder.set_aside(other)
+                continue
             raise NfoptError(
                 f"Cannot save step {step}: {self._folder.path} already has another state of step "
-                f"{newest}. Resume from it with restore, or save to a new folder."
+                f"{other}. Resume from it with restore, or save to a new folder."
             )
-        self._folder.write(int(step), content, stored)
+        self._folder.write(step, content, stored)
+        self._sound = step
         if not background:
             self.wait()
 
@@ -99,8 +106,9 @@ class Checkpoints:
 
         Args:
             like: A state of arrays or shapes, such as a train step's first. The result has its
-                containers, device axis and shardings. Paths, shapes and dtypes must match exactly.
-                Without it, the result holds nested dicts, and the optimizer is not compared.
+                containers, device axis and shardings. Paths, shapes and dtypes must match exactly,
+                but `step` may be any integer. Without it, the result holds nested dicts, and the
+                optimizer is not compared.
             step: This step and no other.
             adopt: Takes the saved optimizer states through `opt.adopt`, where they would be
                 refused because the optimizer has changed.
@@ -113,17 +121,17 @@ class Checkpoints:
             raise NfoptError(f"{self._folder.path} has no step {step}. Its steps are {steps}.")
         reports: dict[int, str] = {}
         for candidate in reversed(steps) if step is None else [step]:
-            place = f"Checkpoint {self._folder.path / str(candidate)}"
-            with located(place):
+            with located(self._place(candidate)):
                 try:
                     state = self._read(candidate, like, adopt)
                 except DamageError as error:
-                    reports[candidate] = f"{place} is damaged: {error}."
+                    reports[candidate] = self._damage(candidate, error)
                     continue
             if reports:
                 self._damaged.update(reports)
                 report = " ".join(reports.values())
                 warnings.warn(f"{report} Restoring step {candidate} instead.", stacklevel=2)
+            self._sound = candidate
             return state
         if reports:
             fix = "Restore another step." if step is not None else "No sound checkpoint is left."
@@ -149,18 +157,34 @@ class Checkpoints:
             raise NfoptError(f"To {task}, pass the optimizer: Checkpoints(directory, opt).")
         return self._opt
 
+    def _place(self, step: int) -> str:
+        return f"Checkpoint {self._folder.path / str(step)}"
+
+    def _damage(self, step: int, error: DamageError) -> str:
+        return f"{self._place(step)} is damaged: {error}."
+
+    def _verified(self, step: int) -> Json:
+        """The manifest of a checkpoint whose arrays are sound."""
+        content = self._folder.read_manifest(step)
+        if step != self._sound:
+            for entry in content["arrays"]:  # One at a time, as all may not fit in a host.
+                self._folder.read_arrays(step, [entry], {})
+        return content
+
     def _read(self, step: int, like: TrainState | None, adopt: bool) -> TrainState:
         content = self._folder.read_manifest(step)
         if like is None:
             return _nested(self._leaves(step, content["arrays"], {}), content["empty"])
         template = _without_device_axis(like, shapes_only=True)
-        entries, loose = content["arrays"], ("opt_states", "ema_model_state") if adopt else ()
+        entries = content["arrays"]
+        loose = ("step", "opt_states", "ema_model_state") if adopt else ("step",)
         if self._opt is not None and not adopt:
             _check_optimizer(content["optimizer"], record.record(self._opt._plan))
         wanted = {k: x for k, x in manifest.leaves_of(template).items() if k[0] not in loose}
         manifest.check_fit([entry for entry in entries if entry["keys"][0] not in loose], wanted)
         leaves = self._leaves(step, entries, wanted)
         state = Flat.of(template).rebuild({"/".join(keys): leaves[keys] for keys in wanted})
+        state = state._replace(step=_step_like(step, template.step))
         if adopt:
             state = self._adopted(state, leaves, template)
         return _with_device_axis(state, like)
@@ -201,6 +225,16 @@ def _check_optimizer(saved: Json, now: Json) -> None:
         )
 
 
+def _step_like(step: int, like: Any) -> Any:
+    """The step in the template's type: a loop's first is often an `int`, and its later ones not."""
+    if is_array(like) or isinstance(like, int):
+        wanted = manifest.type_of(like)
+        number = np.asarray(step).astype(wanted["dtype"])
+        if not wanted["shape"] and number.item() == step:
+            return arrays.shaped_like(number, like, None)
+    raise NfoptError(f"The template's step must be a number that can hold {step}, got {like!r}.")
+
+
 def _nested(leaves: dict[Any, Any], empty: list[str]) -> TrainState:
     fields = nest((keys[:-1], {keys[-1]: leaf}) for keys, leaf in leaves.items())
     absent: dict[str, Any] = {name: {} if name in empty else None for name in TrainState._fields}
@@ -227,9 +261,7 @@ def _fields_with_axis(state: Any) -> list[str]:
 def _without_device_axis(state: TrainState, shapes_only: bool = False) -> TrainState:
     fields = {name: getattr(state, name) for name in _fields_with_axis(state)}
     if shapes_only:
-        return state._replace(
-            **jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), fields)
-        )
+        return state._replace(**jax.tree.map(_shape_on_one_device, fields))
     if "rng" in fields and np.ptp(np.asarray(arrays.raw(state.rng)), axis=0).any():
         raise NfoptError(
             "The devices have different keys, and a checkpoint holds one. Save the key that they "
@@ -238,9 +270,14 @@ def _without_device_axis(state: TrainState, shapes_only: bool = False) -> TrainS
     return state._replace(**devices.gather(fields))
 
 
+def _shape_on_one_device(leaf: Any) -> Any:
+    return jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype) if is_array(leaf) else leaf
+
+
 def _with_device_axis(state: TrainState, like: TrainState) -> TrainState:
     fields = {name: getattr(state, name) for name in _fields_with_axis(like)}
     if not fields:
         return state
     mesh = devices.mesh_along(like.opt_states[RESERVED]["count"])
-    return state._replace(**devices.replicate(fields, mesh))
+    spread = jax.tree.map(lambda x: devices.replicate(x, mesh) if is_array(x) else x, fields)
+    return state._replace(**spread)
