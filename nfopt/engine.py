@@ -9,9 +9,9 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import primitives
 
 from nfopt import hypers
+from nfopt.dtypes import cast_like, maths_dtype, widen
 from nfopt.errors import NfoptError, located
 from nfopt.hypers import Hypers
 from nfopt.plan import Group, Plan, place
@@ -45,23 +45,6 @@ class Run:
         return self.replace(shared={**self.shared, **values})
 
 
-def maths_dtype(array: Any) -> Any:
-    return jnp.float64 if array.dtype == jnp.float64 else jnp.float32
-
-
-def widen(array: jax.Array) -> jax.Array:
-    return jnp.asarray(array, maths_dtype(array))
-
-
-def cast_like(new: jax.Array, old: Any) -> jax.Array:
-    """`new` in the type of `old`. A lost weak type would make the caller's jit trace again."""
-    if not getattr(old, "weak_type", False):
-        return jnp.asarray(new, old.dtype)
-    return primitives.convert_element_type_p.bind(
-        new, new_dtype=old.dtype, weak_type=True, sharding=None
-    )
-
-
 def group_values(group: Group, itr: Any, changes: Hypers) -> dict[str, Any]:
     """A group's hyperparameters at step `itr`, after its overrides."""
     assert group.rule is not None
@@ -80,7 +63,7 @@ def init_entry(group: Group, path: str, param: jax.Array) -> Entry:
     """The state of a parameter that has had no update."""
     with _at(group, path):
         buffers = _init_buffers(group, path, widen(param))
-        stored = _store(group, path, param, buffers).init(buffers)
+        stored = _store(group, _first_rule(group, param), path, param, buffers).init(buffers)
     return {"step": jnp.zeros((), jnp.int32), **stored}
 
 
@@ -88,8 +71,12 @@ def _at(group: Group, path: str) -> AbstractContextManager[None]:
     return located(f"{place(group)}, parameter {path!r}")
 
 
+def _first_rule(group: Group, param: jax.Array) -> Rule:
+    return _bind(group, group_values(group, 0, {}), maths_dtype(param))
+
+
 def _init_buffers(group: Group, path: str, param: jax.Array) -> Buffers:
-    rule = _bind(group, group_values(group, 0, {}), param.dtype)
+    rule = _first_rule(group, param)
     buffers = rule._init_at(path, param, group.hypers)
     if not isinstance(buffers, Mapping) or "step" in buffers:
         raise NfoptError(
@@ -107,17 +94,16 @@ def _trace_init(group: Group, path: str, param: jax.Array) -> tuple[list[str], b
     return list(shapes), any(var is traced.jaxpr.invars[0] for var in used)
 
 
-def _store(group: Group, path: str, param: jax.Array, names: Collection[str]) -> Store:
+def _store(group: Group, rule: Rule, path: str, param: jax.Array, names: Collection[str]) -> Store:
     if group.sketch is None:
         return Store(names)
-    assert group.rule is not None
     with located("sketch"):
         if param.ndim == 0:
             raise NfoptError("A scalar has no rows. Sketch a group of tables only.")
         if _trace_init(group, path, param)[1]:
             raise NfoptError("Buffers that start from the parameter's values cannot be sketched.")
         first_row = _init_buffers(group, path, jnp.zeros((1, *param.shape[1:]), maths_dtype(param)))
-        return SketchStore(group.sketch, first_row, group.rule.non_negative)
+        return SketchStore(group.sketch, first_row, rule.non_negative, rule.bound)
 
 
 def _bind(group: Group, values: Hypers, dtype: Any) -> Rule:
@@ -174,7 +160,7 @@ def _update_array(
             )
         return new, jax.tree.map(cast_like, dict(wide), buffers)
 
-    new, changed = _store(group, path, param, names).update(entry, rows, step, apply)
+    new, changed = _store(group, rule, path, param, names).update(entry, rows, step, apply)
     return cast_like(rows.put(param, new), param), {**entry, **changed, "step": step}
 
 

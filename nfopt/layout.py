@@ -10,12 +10,13 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, Sharding
 
 from nfopt import devices, engine, shardings
+from nfopt.dtypes import widen
 from nfopt.engine import Entry
 from nfopt.errors import NfoptError, some
 from nfopt.params import RESERVED, shape_message
 from nfopt.plan import Plan
 from nfopt.registry import WRAPPERS
-from nfopt.storage.store import ERROR
+from nfopt.storage.store import ERROR, EXACT
 from nfopt.trees import Flat, PyTree, lookup, nest
 
 States = dict[str, Any]
@@ -165,7 +166,7 @@ class Layout:
     def _wrapper_buffers(self, path: str, param: jax.Array) -> Entry:
         group, buffers = self.plan.group_of[path].name, {}
         for layer in self.plan.layers:
-            buffers.update(layer.wrapper(**layer.values(group)).init(engine.widen(param)))
+            buffers.update(layer.wrapper(**layer.values(group)).init(widen(param)))
         return buffers
 
     def _fresh_shared(self) -> Entry:
@@ -182,7 +183,8 @@ class Layout:
         for path, shapes in self.entries.items():
             entry, added = self._entry_in(old, path), self._wrapper_buffers(path, params[path])
             own = {name: shape for name, shape in shapes.items() if name not in added}
-            old_own = {n: x for n, x in entry.items() if n in own or n not in wrapper_names}
+            spare = {n for n in entry if n in wrapper_names or n.endswith((EXACT, ERROR))}
+            old_own = {n: x for n, x in entry.items() if n in own or n not in spare}
             if _fits(old_own, own):
                 usable = {n: entry[n] for n in added if n in entry and _fits(entry[n], added[n])}
                 carried[path] = {**old_own, **usable}

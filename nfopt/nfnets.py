@@ -1,19 +1,21 @@
 """All that exists only for scripts written for the optimizer module of DeepMind's NFNets."""
 
 import inspect
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import MISSING, replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from nfopt import engine, hypers
+from nfopt import hypers
+from nfopt.dtypes import maths_dtype
+from nfopt.errors import located
 from nfopt.hypers import Hyper, declared
 from nfopt.layout import Layout
 from nfopt.params import RESERVED
 from nfopt.rules.base import Buffers, Rule
-from nfopt.trees import lookup
+from nfopt.trees import is_trainable, lookup
 
 _NON_NEGATIVE = ("lr", "weight_decay", "momentum", "eps")
 _NOT_HYPERS = ("params", "defaults", "groups", "lr_scales", "replicated")
@@ -39,7 +41,7 @@ def add_members(cls: Any, rule: type[Rule]) -> None:
         if param is None:
             return param, state
         step = state["step"] + 1
-        t = jnp.asarray(step, engine.maths_dtype(param))
+        t = jnp.asarray(step, maths_dtype(param))
         param, buffers = bind(opt_params).update(param, grad, state, t)
         return param, {**state, **buffers, "step": step}
 
@@ -50,7 +52,22 @@ def add_members(cls: Any, rule: type[Rule]) -> None:
 def has_own_maths(cls: type) -> bool:
     """Whether the class is a subclass in the style of NFNets."""
     members = (getattr(cls, name, None) for name in ("create_buffers", "update_param"))
-    return any(member and member.__module__ != __name__ for member in members)
+    bases = (base for base in cls.__mro__ if "_rule" not in vars(base))
+    has_defaults = any("defaults" in vars(base) for base in bases) and hasattr(cls, "update_param")
+    return has_defaults or any(member and member.__module__ != __name__ for member in members)
+
+
+def top_level(cls: Any, rule: type[Rule], given: dict[str, Any]) -> dict[str, Any]:
+    """The values that a built-in `__init__` hands on, which a subclass may have called."""
+    if not has_own_maths(cls):
+        return given
+    # The base class trusts a subclass's keys, so those that came from its user are checked here.
+    extra = {
+        name: given.pop(name) for name in cls.defaults.keys() - declared(rule) if name in given
+    }
+    extra.update(given.pop("defaults", {}))
+    with located(cls.__name__):
+        return {**hypers.check_all(rule, given), **extra}
 
 
 def as_rule(cls: Any, instance: Any = None, given: Collection[str] = ()) -> type[Rule]:
@@ -58,7 +75,11 @@ def as_rule(cls: Any, instance: Any = None, given: Collection[str] = ()) -> type
 
     def stand_in(values: Mapping[str, Any]) -> Any:
         blank = object.__new__(cls)
-        vars(blank).update(vars(instance) if instance else {}, _hypers_at=lambda path: values)
+        vars(blank).update(
+            {**values, **(vars(instance) if instance else {})},
+            _hypers_at=lambda path: values,
+            get_opt_params=lambda path, itr: hypers.evaluate(Adapter, values, itr),
+        )
         return blank
 
     class Adapter(Rule):
@@ -115,28 +136,29 @@ def upgrade_states(layout: Layout, states: Any) -> Any:
     """NFNets' saved states, with a float `step` per device, in our layout. Others are unchanged."""
     if not isinstance(states, Mapping) or RESERVED in states:
         return states
-    keys = layout.plan.model.keys
-    old = {path: lookup(states, keys[path]) for path in layout.entries}
-    if not all(isinstance(entry, Mapping) and _has_float_step(entry) for entry in old.values()):
+    upgraded = jax.tree.map(lambda x: x, dict(states))
+    entries = list(_saved_entries(upgraded))
+    if not entries:
         return states
 
     # Their `step` has an axis for the devices even where the buffers have none.
     lead: tuple[int, ...] = ()
-    for path, entry in old.items():
-        for name, shape in _without_step(layout.entries[path]).items():
-            if hasattr(shape, "shape") and jnp.shape(entry.get(name, 0))[1:] == shape.shape:
-                lead = jnp.shape(entry.get(name, 0))[:1]
-    upgraded, steps = jax.tree.map(lambda x: x, dict(states)), []
-    for path, entry in old.items():
-        steps.append(jnp.broadcast_to(jnp.max(entry["step"]).astype(jnp.int32), lead))
-        target = lookup(upgraded, keys[path])
-        target["step"] = steps[-1]
-        for name, shape in _without_step(layout.entries[path]).items():
-            if hasattr(shape, "dtype") and name in target:
-                target[name] = jnp.asarray(target[name], shape.dtype)
+    for path, shapes in layout.entries.items():
+        entry = lookup(upgraded, layout.plan.model.keys[path]) or {}
+        for name, shape in _without_step(shapes).items():
+            if hasattr(shape, "shape") and name in entry:
+                entry[name] = jnp.asarray(entry[name], shape.dtype)
+                lead = entry[name].shape[:1] if entry[name].shape[1:] == shape.shape else lead
+    for entry in entries:
+        entry["step"] = jnp.broadcast_to(jnp.max(entry["step"]).astype(jnp.int32), lead)
+    count = jnp.max(jnp.stack([entry["step"] for entry in entries]), axis=0)
     shared = {name: jnp.zeros(lead, shape.dtype) for name, shape in layout.shared.items()}
-    return {**upgraded, RESERVED: {**shared, "count": jnp.max(jnp.stack(steps), axis=0)}}
+    return {**upgraded, RESERVED: {**shared, "count": count}}
 
 
-def _has_float_step(entry: Mapping[str, Any]) -> bool:
-    return jnp.issubdtype(jnp.result_type(entry.get("step", 0)), jnp.floating)
+def _saved_entries(node: Any) -> Iterator[dict[str, Any]]:
+    if is_trainable(node.get("step")):
+        yield node
+    else:
+        for child in node.values():
+            yield from _saved_entries(child) if isinstance(child, dict) else ()

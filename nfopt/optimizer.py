@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from nfopt.errors import NfoptError, located, some, suggest
 from nfopt.hypers import declared
 from nfopt.layout import States
 from nfopt.params import RESERVED, read_params, select
-from nfopt.plan import Plan, build_plan
+from nfopt.plan import Layer, Plan, build_plan
 from nfopt.rules.base import Rule
 from nfopt.stepper import Stepper
 from nfopt.trees import Flat, PyTree
@@ -62,7 +62,22 @@ class Optimizer:
 
     @classmethod
     def _as_rule(cls, instance: Any = None, given: Any = ()) -> type[Rule] | None:
+        if instance is None:
+            cls._require_plain_step("be a group's opt")
         return nfnets.as_rule(cls, instance, given) if nfnets.has_own_maths(cls) else cls._rule
+
+    @classmethod
+    def _require_plain_step(cls, task: str) -> None:
+        if cls.step is not Optimizer.step:
+            raise NfoptError(
+                f"{cls.__name__} overrides step, which would not be called, so it cannot {task}. "
+                "Move that code into update_param, or into an nfopt.Rule."
+            )
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _stepper=Stepper(self._plan))
+        return twin
 
     @property
     def _plan(self) -> Plan:
@@ -160,6 +175,20 @@ class Optimizer:
             grad_fn: For `SAM`: returns the gradients at other params, for the same batch.
             weight: For `Accumulate`: the weight of these gradients in the mean.
         """
+        keywords = {"grad_fn": grad_fn, "weight": weight}
+        return self._step(self._plan.layers, params, grads, states, itr, overrides, **keywords)
+
+    def _step(
+        self,
+        layers: Sequence[Layer],
+        params: PyTree,
+        grads: PyTree,
+        states: States,
+        itr: Any,
+        overrides: Any,
+        **keywords: Any,
+    ) -> tuple[PyTree, States]:
+        """`step`, through some of the wrappers."""
         tree = Flat.of(params)
         trained = self._select("parameter", tree)
         gradients = self._select("gradient", Flat.of(grads))
@@ -167,18 +196,14 @@ class Optimizer:
         self._layout.check(states)
         run = engine.Run(trained, gradients, *self._layout.split(states))
         changes = overriding.resolve(self._plan, overrides)
-        keywords: dict[str, Any] = {"grad_fn": grad_fn, "weight": weight}
         keywords = {name: value for name, value in keywords.items() if value is not None}
-        stack.check_keywords(self._plan, keywords)
-        if grad_fn is not None:
-            del keywords["grad_fn"]
-            nearby = tree.rebuild(
-                self._stepper(run, itr, changes, keywords, params_only=True).params
-            )
-            second = grad_fn(nearby)
+        stack.check_keywords(layers, keywords)
+        if (grad_fn := keywords.pop("grad_fn", None)) is not None:
+            nearby = self._stepper(layers, run, itr, changes, keywords, params_only=True).params
+            second = grad_fn(tree.rebuild(nearby))
             with located("What grad_fn returned"):
                 keywords["grad_fn"] = self._select("gradient", Flat.of(second))
-        run = self._stepper(run, itr, changes, keywords)
+        run = self._stepper(layers, run, itr, changes, keywords)
         return tree.rebuild(run.params), self._layout.join(run.entries, run.shared)
 
     def adopt(self, params: PyTree, old_states: States) -> States:

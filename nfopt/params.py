@@ -26,6 +26,10 @@ class Model:
     replicas: jax.sharding.Mesh | None  # the devices along the leading axis, if there is one
 
 
+def group_name(group: Mapping[str, Any], index: int) -> Any:
+    return group.get("name", f"group_{index}")
+
+
 def read_params(
     params: PyTree, groups: Any, replicated: bool | None
 ) -> tuple[Model, list[dict[str, Any]]]:
@@ -41,7 +45,7 @@ def read_params(
     subtrees = {i: Flat.of(spec["params"]) for i, spec in enumerate(specs) if "params" in spec}
     owner: dict[str, str] = {}
     for index, subtree in subtrees.items():
-        name = specs[index].get("name", f"group_{index}")
+        name = group_name(specs[index], index)
         paths = tuple(path for path, leaf in subtree.leaves.items() if is_trainable(leaf))
         for path in paths:
             if path in owner:

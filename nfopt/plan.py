@@ -11,7 +11,7 @@ import jax
 from nfopt import hypers, selectors
 from nfopt.errors import NfoptError, located, nearest, some, suggest
 from nfopt.hypers import Hyper, Hypers, declared
-from nfopt.params import RESERVED, Model
+from nfopt.params import RESERVED, Model, group_name
 from nfopt.registry import RULES, WRAPPERS, find_rule, require_rowwise
 from nfopt.rules.base import Rule
 from nfopt.selectors import SELECTORS
@@ -133,7 +133,7 @@ def build_plan(
     groups: list[Group] = []
     taken: dict[str, str] = {}
     for index, spec in enumerate(specs):
-        name = spec.get("name", f"group_{index}")
+        name = group_name(spec, index)
         with located(f"Group {name!r}"):
             paths = _claim(spec, model, taken)
             groups.append(_group(name, paths, spec, rule))

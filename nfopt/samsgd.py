@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from nfopt.optimizers import SAM, SGD
-from nfopt.params import is_group_list
+from nfopt.params import group_name, is_group_list
 from nfopt.trees import PyTree
 
 
@@ -31,7 +31,7 @@ class SAMSGD(SAM):
             if not isinstance(group, Mapping):
                 return group
             if "rho" in group:
-                rhos[group.get("name", f"group_{index}")] = {"rho": group["rho"]}
+                rhos[group_name(group, index)] = {"rho": group["rho"]}
             return {k: _or_off(x) if k == "momentum" else x for k, x in group.items() if k != "rho"}
 
         if is_group_list(params):

@@ -28,7 +28,8 @@ def shell(rule: type[Rule]) -> Callable[[C], C]:
 
     def __init__(self: Optimizer, params: Any, *args: Any, **kwargs: Any) -> None:
         options = {name: kwargs.pop(name) for name in OPTIONS if name in kwargs}
-        Optimizer.__init__(self, params, _by_keyword(rule.__name__, names, args, kwargs), **options)
+        given = _by_keyword(rule.__name__, names, args, kwargs)
+        Optimizer.__init__(self, params, nfnets.top_level(type(self), rule, given), **options)
 
     __init__.__signature__ = _signature(rule, "params", OPTIONS)  # type: ignore[attr-defined]
 

@@ -8,6 +8,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from nfopt import varying
+from nfopt.dtypes import widen
 from nfopt.errors import NfoptError
 
 PADDING = -1
@@ -71,7 +73,7 @@ def _ids(indices: Any, rows: int) -> jax.Array:
 def coalesce(grad: SparseGrad, rows: int) -> SparseGrad:
     """The same gradient with sorted, distinct ids. Padding has ids from `rows`, and zero values."""
     ids = _ids(grad.indices, rows)
-    values = grad.values if grad.values.dtype == jnp.float64 else grad.values.astype(jnp.float32)
+    values = widen(grad.values)
     n = len(ids)
     if n == 0:
         return SparseGrad(ids, values)
@@ -100,7 +102,9 @@ def psum(grads: Any, axis_name: Hashable) -> Any:
     """
 
     def gather(array: jax.Array) -> jax.Array:
-        return jax.lax.all_gather(array, axis_name, tiled=True, to="invarying")
+        # Under shard_map's checks, the result must be known to be the same on all devices.
+        to = "invarying" if varying.is_checked(axis_name) else "varying"
+        return jax.lax.all_gather(array, axis_name, tiled=True, to=to)
 
     def reduce(node: Any) -> Any:
         return jax.tree.map(gather, node) if is_sparse(node) else jax.lax.psum(node, axis_name)

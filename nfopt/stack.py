@@ -2,14 +2,18 @@
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from nfopt import engine, hypers
+from nfopt.dtypes import cast_like
 from nfopt.engine import Run
 from nfopt.errors import NfoptError, located, suggest
 from nfopt.hypers import Hypers
 from nfopt.plan import Layer, Plan
+from nfopt.registry import WRAPPERS
+from nfopt.wrappers import SAM, Accumulate, ClipGlobalNorm
 from nfopt.wrappers.base import Call, Inner, Wrapper
 
 
@@ -76,9 +80,7 @@ def trailing_weights(plan: Plan, layer: Layer, run: Run) -> Run:
     params = {}
     for path, param in run.params.items():
         wrapper = layer.wrapper(**layer.values(plan.group_of[path].name))
-        params[path] = engine.cast_like(
-            wrapper.weights(param, run.entries[path], run.shared), param
-        )
+        params[path] = cast_like(wrapper.weights(param, run.entries[path], run.shared), param)
     return run.replace(params=params)
 
 
@@ -87,18 +89,27 @@ def sync_lookahead(plan: Plan, layer: Layer, run: Run) -> Run:
     return wrapper.sync_now(run, Call({}, at))
 
 
-def check_keywords(plan: Plan, keywords: Mapping[str, Any]) -> None:
+def check_keywords(layers: Sequence[Layer], keywords: Mapping[str, Any]) -> None:
     """Raises if a keyword of `step` would be ignored, is missing or is bad."""
-    read = {keyword for layer in plan.layers for keyword in layer.wrapper.keywords}
-    for keyword, wrapper in (("grad_fn", "SAM"), ("weight", "Accumulate")):
-        if keyword in keywords and keyword not in read:
+    wrappers = [layer.wrapper for layer in layers]
+    for wrapper in WRAPPERS.values():
+        for keyword in wrapper.keywords if wrapper not in wrappers else ():
+            if keyword in keywords:
+                raise NfoptError(
+                    f"step got {keyword}, which only {wrapper.__name__} reads. Add it or drop that."
+                )
+    if SAM in wrappers:
+        if not callable(keywords.get("grad_fn")):
             raise NfoptError(
-                f"step got {keyword}, which only {wrapper} reads. Add it, or drop that."
+                "SAM needs the gradients at a second point. Call step(..., grad_fn=f), where "
+                "f(params) returns gradients for the same batch, or use nfopt.make_train_step."
             )
-    if "grad_fn" in read and not callable(keywords.get("grad_fn")):
-        raise NfoptError(
-            "SAM needs the gradients at a second point. Call step(..., grad_fn=f), where "
-            "f(params) returns gradients for the same batch, or use nfopt.make_train_step."
-        )
+        for wrapper in wrappers[: wrappers.index(SAM)]:
+            if wrapper in (Accumulate, ClipGlobalNorm):
+                warnings.warn(
+                    f"{wrapper.__name__} is outside SAM, so it acts on the first gradient only, "
+                    f"and the update uses the second. Write SAM({wrapper.__name__}(opt, ...)).",
+                    stacklevel=4,
+                )
     if "weight" in keywords:
         hypers.NON_NEGATIVE.check_argument("weight", keywords["weight"])

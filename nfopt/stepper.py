@@ -38,20 +38,19 @@ class Stepper:
 
     def __call__(
         self,
+        layers: Sequence[Layer],
         run: Run,
         itr: Any,
         changes: Changes,
         keywords: Mapping[str, Any],
-        layers: Sequence[Layer] | None = None,
         params_only: bool = False,
     ) -> Run:
-        """Runs the plan's wrappers, or just `layers`, and the engine."""
+        """Runs `layers` and the engine."""
         if itr is not None and not hypers.is_number(itr):
             axis = " It seems to carry a device axis." if jnp.ndim(itr) == 1 else ""
             raise NfoptError(f"itr must be one number, the step count from 0, got {itr!r}.{axis}")
-        layers = self.plan.layers if layers is None else tuple(layers)
         args = (itr, changes, dict(keywords), self._live)
-        return self.apply(_step, layers, run, *args, params_only=params_only)
+        return self.apply(_step, tuple(layers), run, *args, params_only=params_only)
 
     def apply(
         self, function: Any, static: Any, run: Run, *args: Any, params_only: bool = False

@@ -26,6 +26,7 @@ class Wrapped(Optimizer):
                     "The first argument is the optimizer to wrap, such as nfopt.Adam(params, "
                     f"lr=1e-3); got a {type(opt).__name__}."
                 )
+            opt._require_plain_step("be wrapped")
             stepper = Stepper(stack.add_layer(opt._plan, self._wrapper, given, groups))
         opt._stepper.wrapped = True
         vars(self).update(_stepper=stepper, _held=None, _inner_has_run=opt._plugged_in)

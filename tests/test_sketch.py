@@ -59,8 +59,8 @@ class Reference:
 
     def write(self, values):
         wishes = defaultdict(list)
-        for row, new in values.items():
-            change = new - self.read(row)
+        for row, (old, new) in values.items():
+            change = new - old
             for cell, sign in self.places(row):
                 moved = self.cells[cell] + (sign * change if self.signed else change.clip(max=0))
                 wishes[cell].append(moved if self.signed else np.maximum(moved, new))
@@ -78,7 +78,11 @@ def reference(name, depth, width, clean_every=None):
         new = {}
         for i, g in summed(grad, len(table)).items():
             old = {key: sketch.read(i) for key, sketch in sketches.items()}
-            table[i], new[i] = update_row(name, table[i], g, old, t)
+            if "exp_avg" in old:
+                most = 0.1 * np.sqrt(old["exp_avg_sq"] / (0.2 * 1e-4))
+                old["exp_avg"] = old["exp_avg"].clip(-most, most)
+            table[i], buffers = update_row(name, table[i], g, old, t)
+            new[i] = {key: (old[key], buffers[key]) for key in old}
         for key, sketch in sketches.items():
             sketch.write({i: buffers[key] for i, buffers in new.items()})
     return table, sketches
@@ -105,6 +109,40 @@ def test_collisions_and_cleaning_match_numpy(name, depth, width, clean_every, st
     table, sketches = reference(name, depth, width, clean_every)
     assert_close(got, table)
     assert_close(states["t"], {"step": len(GRADS)} | {k: s.cells for k, s in sketches.items()})
+
+
+@pytest.mark.parametrize(
+    "sketch",
+    [
+        {"size": 0.2},
+        {"size": 0.2, "buffers": ["exp_avg"]},
+        {"size": 0.2, "buffers": ["exp_avg_sq"], "clean_every": 1, "clean_factor": 0},
+    ],
+    ids=["both", "m", "v cleaned away"],
+)
+def test_rows_with_zero_or_tiny_gradients_take_no_larger_steps_than_adam_can(sketch):
+    """Such a row can read other rows' m by median and no v by minimum, and step by m / eps."""
+    params, rng = {"t": np.zeros((300, 4), np.float32)}, np.random.default_rng(0)
+    opt = nfopt.Adam(params, lr=1e-3, sketch=sketch)
+    states = opt.states()
+    for _ in range(20):
+        scales = rng.choice([0, 1e-4, 1], size=(300, 1), p=[0.8, 0.1, 0.1])
+        grads = {"t": np.float32(scales * rng.normal(size=(300, 4)))}
+        before, (params, states) = params, opt.step(params, grads, states)
+        assert np.abs(params["t"] - before["t"]).max() <= 7.3e-3  # Adam's own worst case
+
+
+def test_adams_bound_leaves_an_exact_state_alone():
+    """Gradients that grow by beta2 / beta1 at each step come closest to the bound."""
+    grads = [np.full_like(TABLE, (0.999 / 0.9) ** t) for t in range(60)]
+    exact, sketch = (nfopt.Adam({"t": TABLE}, lr=0.01, sketch=size) for size in (None, 3))
+    assert_close(run(sketch, TABLE, grads)[0], run(exact, TABLE, grads)[0])
+
+
+def test_dropping_error_tracking_keeps_the_sketches():
+    table, states = run(sketched("Adam", {"size": 0.5, "track_error": True}), TABLE, GRADS[:2])
+    adopted = sketched("Adam", 0.5).adopt({"t": table}, states)["t"]
+    assert_close(adopted, {key: states["t"][key] for key in ("step", "exp_avg", "exp_avg_sq")})
 
 
 def test_hashes_never_change_because_saved_states_depend_on_them():

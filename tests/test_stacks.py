@@ -83,6 +83,7 @@ def gradients(params, target, without):
 
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize("seed", range(STACKS))
+@pytest.mark.filterwarnings("ignore:.* is outside SAM")
 def test_a_random_stack_agrees_with_the_numpy_loop(seed):
     rng = np.random.default_rng(seed)
     params, wrappers = draw_tree(rng), draw_wrappers(rng)

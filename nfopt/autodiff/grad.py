@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from nfopt.autodiff import varying
+from nfopt import varying
 from nfopt.autodiff.rewrite import BySite, DenseUseError, Rewriter, Table
 from nfopt.errors import NfoptError
 from nfopt.hypers import Hyper

@@ -11,7 +11,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend import source_info_util
 from jax.extend.core import Literal
 
-from nfopt.autodiff import varying
+from nfopt import varying
 from nfopt.autodiff.lookups import find_lookup
 from nfopt.errors import NfoptError
 from nfopt.sparse import PADDING

@@ -11,7 +11,8 @@ from nfopt.config import files
 from nfopt.errors import NfoptError, located, suggest
 from nfopt.hypers import declared
 from nfopt.optimizer import Hybrid, Optimizer
-from nfopt.registry import WRAPPERS, by_name, find_rule
+from nfopt.params import group_name
+from nfopt.registry import RULES, WRAPPERS, by_name, find_rule
 from nfopt.schedules import SCHEDULES
 from nfopt.shells import SHELLS, WRAPPER_SHELLS
 from nfopt.trees import PyTree
@@ -108,7 +109,7 @@ def _wrap(opt: Optimizer, wrapper: Any, entry: Any) -> Optimizer:
 def _group(index: int, group: Any) -> Any:
     if not isinstance(group, dict):
         return group
-    with located(f"Group {group.get('name', f'group_{index}')!r}"):
+    with located(f"Group {group_name(group, index)!r}"):
         return _settings(group)
 
 
@@ -130,7 +131,14 @@ def _settings(entries: dict[str, Any]) -> dict[str, Any]:
     return {key: x if key in _TEXT_KEYS else _value(key, x) for key, x in entries.items()}
 
 
+def _is_choice(key: str, text: str) -> bool:
+    """Whether some rule takes that very text, such as "none", for that key."""
+    return any(text in declared(r)[key].choices for r in RULES.values() if key in declared(r))
+
+
 def _value(key: str, value: Any) -> Any:
+    if isinstance(value, str) and _is_choice(key, value):
+        return value
     if isinstance(value, list):
         return tuple(_value(key, item) for item in value)
     if isinstance(value, dict) and ("schedule" in value or "name" in value):

@@ -8,6 +8,7 @@ import jax
 
 from nfopt.errors import NfoptError
 from nfopt.hypers import is_number
+from nfopt.params import group_name
 from nfopt.plan import DEFAULT, Group, Layer, Plan
 from nfopt.registry import RULES, WRAPPERS
 from nfopt.rules.base import Rule
@@ -21,7 +22,7 @@ def write_config(plan: Plan) -> dict[str, Any]:
     for group in plan.groups:
         is_rest = group.name == DEFAULT and group.inherits and not (group.selector or group.own)
         if group.paths and not is_rest:
-            named = {} if group.name == f"group_{len(groups)}" else {"name": group.name}
+            named = {} if group.name == group_name({}, len(groups)) else {"name": group.name}
             groups.append({**named, **_selector(group), **_treatment(group)})
     if groups:
         config["groups"] = groups

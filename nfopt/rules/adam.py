@@ -77,6 +77,15 @@ class Adam(Rule):
             root = jnp.sqrt(v / bias_correction(self.beta2, t))
         return param - rate * m / (root + self.eps), new
 
+    def bound(self, buffers: Buffers) -> Buffers:
+        if self.beta1 is None or self.beta2 is None:
+            return buffers
+        # By Cauchy-Schwarz, m^2 <= v * (1 - beta1)^2 / ((1 - beta2) * (1 - beta1^2 / beta2)).
+        # The floor is for beta1^2 >= beta2, where Adam itself has no such bound.
+        gap = jnp.maximum(1 - self.beta1**2 / (self.beta2 + 1e-30), 1e-4)
+        most = (1 - self.beta1) * jnp.sqrt(buffers["exp_avg_sq"] / ((1 - self.beta2) * gap))
+        return {**buffers, "exp_avg": jnp.clip(buffers["exp_avg"], -most, most)}
+
 
 @register
 @dataclass(frozen=True)

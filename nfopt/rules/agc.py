@@ -4,6 +4,7 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
+from nfopt.dtypes import widen
 from nfopt.errors import NfoptError
 from nfopt.hypers import Scalar, hyper
 from nfopt.registry import register
@@ -65,7 +66,7 @@ class SGD_AGC(SGD):
 def compute_norm(x: jax.Array, axis: int | Sequence[int] | None, keepdims: bool) -> jax.Array:
     """The L2 norm of `x` over `axis`, summed in float32 or wider."""
     x = jnp.asarray(x)
-    wide = x if x.dtype == jnp.float64 else x.astype(jnp.float32)
+    wide = widen(x)
     norm = jnp.sqrt(jnp.sum(wide * wide, axis=axis, keepdims=keepdims))
     return norm.astype(x.dtype) if jnp.issubdtype(x.dtype, jnp.floating) else norm
 

@@ -40,6 +40,14 @@ class Rule(abc.ABC):
     ) -> tuple[jax.Array, Buffers]:
         """The new parameter and buffers. `t` is 1, 2, ..., as a float."""
 
+    def bound(self, buffers: Buffers) -> Buffers:
+        """Buffers that a sketch has estimated, moved to values that the rule could have made.
+
+        Each buffer is estimated apart. A rule that divides one by another must restore their
+        relation here, or a row that inherits a numerator without its denominator blows up.
+        """
+        return buffers
+
     def _init_at(self, path: str, param: jax.Array, given: Mapping[str, Any]) -> Buffers:
         return self.init(param)
 

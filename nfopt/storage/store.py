@@ -36,9 +36,13 @@ class SketchStore(Store):
     """Keeps some buffers in sketches, and the rest as they are."""
 
     def __init__(
-        self, sketch: Sketch, first_row: Mapping[str, jax.Array], non_negative: Collection[str]
+        self,
+        sketch: Sketch,
+        first_row: Mapping[str, jax.Array],
+        non_negative: Collection[str],
+        bound: Callable[[Arrays], Arrays],
     ) -> None:
-        """`first_row` has the initial buffers of a table with one row."""
+        """`first_row` has the initial buffers of a table with one row. The rest is the rule's."""
         sketched = list(first_row) if sketch.buffers is None else sketch.buffers
         if not first_row:
             raise NfoptError("The rule keeps no buffer here, so there is nothing to sketch.")
@@ -50,7 +54,7 @@ class SketchStore(Store):
         if sketch.clean_every and not set(sketched) & set(non_negative):
             raise NfoptError("clean_every is for non-negative buffers, and none is sketched.")
         super().__init__([name for name in first_row if name not in sketched])
-        self.sketch, self.first_row = sketch, first_row
+        self.sketch, self.first_row, self.bound = sketch, first_row, bound
         self.kinds: dict[str, Any] = {
             name: CountMinSketch if name in non_negative else CountSketch for name in sketched
         }
@@ -72,14 +76,16 @@ class SketchStore(Store):
         cells = Cells(self.sketch, rows)
         sketches = {name: self._cleaned(name, entry[name], t) for name in self.kinds}
         plain = {name: rows.take(entry[name]) for name in self.names}
-        old = self._read(sketches, cells)
-        result, new = rule({**plain, **old})
+        old = self.bound({**plain, **self._read(sketches, cells)})
+        result, new = rule(old)
         changed = {name: rows.put(entry[name], new[name]) for name in self.names}
         for name, kind in self.kinds.items():
             changed[name] = kind.write(sketches[name], cells, old[name], new[name])
 
         if self.sketch.track_error:
-            _, exact = rule({**plain, **{name: rows.take(entry[name + EXACT]) for name in old}})
+            _, exact = rule(
+                {**plain, **{name: rows.take(entry[name + EXACT]) for name in self.kinds}}
+            )
             for name, estimate in self._read(changed, cells).items():
                 changed[name + EXACT] = rows.put(entry[name + EXACT], exact[name])
                 real = jnp.broadcast_to(cells.expand(cells.real), estimate.shape)

@@ -1,5 +1,6 @@
 """One train step as a pure function, as one device sees it."""
 
+import functools
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,13 +11,15 @@ import jax.numpy as jnp
 
 from nfopt import overrides as overriding
 from nfopt import stack
-from nfopt.engine import Run, cast_like
+from nfopt.dtypes import cast_like
+from nfopt.engine import Run
 from nfopt.errors import NfoptError, some
 from nfopt.layout import States
 from nfopt.optimizer import Optimizer
 from nfopt.params import RESERVED
 from nfopt.train.gradients import Arrays, Averager, Objective, Outcome
 from nfopt.trees import Flat, PyTree, is_trainable
+from nfopt.wrappers.base import when
 from nfopt.wrappers.sam import second_gradients
 
 
@@ -53,19 +56,10 @@ class Body:
         shared = (state._replace(opt_states={RESERVED: state.opt_states[RESERVED]}), overrides)
         outcome, weight = (by_slice or operator.call)(self._average, shared, batch)
 
-        # Keyed by whole paths, these stand for the nested tree.
-        grads = outcome.grads
-        params, opt_states = opt.step(
-            state.params,
-            grads,
-            state.opt_states,
-            overrides=overrides,
-            grad_fn=(lambda _: grads) if plan.layer("sam") else None,
-            weight=weight if plan.layer("accumulate") else None,
-        )
+        params, opt_states = self._update(state, outcome.grads, weight, overrides)
 
         before, after = state.opt_states[RESERVED], opt_states[RESERVED]
-        counts = (weight > 0) & (after.get("skipped_steps") == before.get("skipped_steps"))
+        counts = (weight != 0) & (after.get("skipped_steps") == before.get("skipped_steps"))
         model_state = map_floats(cast_like, outcome.model_state, state.model_state)
         model_state = _choose(counts, model_state, state.model_state)
         averaged = state.ema_model_state
@@ -82,6 +76,21 @@ class Body:
             raise NfoptError(f"The optimizer reports {some(twice)} itself. Rename that metric.")
         state = TrainState(params, model_state, opt_states, state.rng, state.step + 1, averaged)
         return state, {**outcome.metrics, **own}
+
+    def _update(self, state: TrainState, grads: Arrays, weight: jax.Array, overrides: Any) -> Any:
+        """The new params and optimizer states. Keyed by whole paths, `grads` stand for the tree."""
+        opt, old = self.opt, (state.params, state.opt_states)
+        if opt._plan.layers:
+            # SAM has done its part, so the other wrappers see its gradient, however they nest.
+            layers = [layer for layer in opt._plan.layers if layer.wrapper.key != "sam"]
+            step = functools.partial(opt._step, layers, itr=None, overrides=overrides)
+        else:
+            step = functools.partial(opt.step, overrides=overrides)
+        if opt._plan.layer("accumulate"):
+            return step(old[0], grads, old[1], weight=weight)
+        if self.weight is None:
+            return step(old[0], grads, old[1])
+        return when(weight != 0, lambda old: step(old[0], grads, old[1]), old)
 
     def _average(self, shared: Any, batch: PyTree) -> tuple[Outcome, jax.Array]:
         state, overrides = shared
@@ -104,7 +113,7 @@ class Body:
             first = evaluate(trained)
             run = Run(trained, first.grads, {}, state.opt_states[RESERVED])
             changes = overriding.resolve(self.opt._plan, overrides)
-            nearby = self.opt._stepper(run, None, changes, {}, [sam], params_only=True).params
+            nearby = self.opt._stepper([sam], run, None, changes, {}, params_only=True).params
             return first._replace(grads=second_gradients(first.grads, evaluate(nearby).grads))
 
         if self.share_perturbation:

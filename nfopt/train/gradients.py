@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from nfopt.autodiff.grad import differentiate
-from nfopt.engine import cast_like, widen
+from nfopt.dtypes import cast_like, widen
 from nfopt.errors import NfoptError
 from nfopt.sparse import PADDING, SparseGrad, is_sparse, psum
 from nfopt.train import batches
@@ -111,7 +111,7 @@ class Averager:
             )
         weights = jnp.asarray(weights, float)
         self.weight = self._sum_over_devices(jnp.sum(weights))
-        self.shares = weights / jnp.where(self.weight > 0, self.weight, 1)
+        self.shares = weights / jnp.where(self.weight != 0, self.weight, 1)
 
     def __call__(self, evaluate: Callable[[jax.Array, PyTree], Outcome]) -> Outcome:
         """The mean of `evaluate(key, part)`. What is not a float comes from the first part."""
@@ -161,12 +161,12 @@ def _sparse_apart(outcome: Outcome) -> tuple[Outcome, Arrays]:
 
 def _times(leaf: Any, share: jax.Array) -> Any:
     if is_sparse(leaf):
-        return SparseGrad(jnp.where(share > 0, leaf.indices, PADDING), _times(leaf.values, share))
+        return SparseGrad(jnp.where(share != 0, leaf.indices, PADDING), _times(leaf.values, share))
     if not is_trainable(leaf):
         return leaf
     leaf = widen(leaf)
     # Selected, not multiplied by 0: the mean loss of a part that is all padding is NaN.
-    return jnp.where(share > 0, leaf * share.astype(leaf.dtype), 0)
+    return jnp.where(share != 0, leaf * share.astype(leaf.dtype), 0)
 
 
 def _add_or_replace(total: jax.Array, leaf: jax.Array) -> jax.Array:

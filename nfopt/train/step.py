@@ -12,15 +12,15 @@ from nfopt import devices as device_axis
 from nfopt import overrides as overriding
 from nfopt import shardings
 from nfopt.autodiff.grad import ON_DENSE, find_tables
-from nfopt.engine import cast_like, widen
-from nfopt.errors import NfoptError
+from nfopt.dtypes import cast_like, widen
+from nfopt.errors import NfoptError, some
 from nfopt.hypers import Hyper
 from nfopt.layout import States
 from nfopt.optimizer import Optimizer
 from nfopt.params import RESERVED
 from nfopt.train import batches, launch
 from nfopt.train.body import Body, TrainState, map_floats
-from nfopt.trees import Flat, PyTree
+from nfopt.trees import Flat, PyTree, is_array
 
 # On simulated CPU devices, about 100 queued steps with collectives deadlock.
 _MOST_QUEUED_ON_CPU = 8
@@ -93,6 +93,8 @@ def make_train_step(
     if share_perturbation and not opt._plan.layer("sam"):
         raise NfoptError("share_perturbation is for SAM, and this optimizer has none.")
     ON_DENSE.check("on_dense", on_dense)
+    if sparse is None and on_dense != "error":
+        raise NfoptError("on_dense is for sparse tables, and sparse= names none.")
     tables = set() if sparse is None else find_tables(sparse, opt._plan.model.shapes)
     trained_tables = frozenset(tables & opt._plan.trained.keys())
     body = functools.partial(
@@ -115,6 +117,8 @@ def make_train_step(
     if shard_states:
         raise NfoptError("shard_states needs a mesh. Pass mesh=jax.make_mesh((n,), ('data',)).")
     if devices is None:
+        if axis_name is not None:
+            raise NfoptError("axis_name needs devices or a mesh. For one device, pass devices=1.")
         return TrainStep(launch.OneDevice(body(None)), has_state)
     return TrainStep(
         launch.Pmap(body(axis_name or device_axis.AXIS_NAME), _pick_devices(devices)), has_state
@@ -176,6 +180,12 @@ class TrainStep:
         if self._has_state is False and model_state is not None:
             raise NfoptError(
                 "init got a model_state, and the loss takes none. Use transform_with_state."
+            )
+        leaves = Flat.of({"params": params, "model_state": model_state}).leaves
+        if odd := [path for path, x in leaves.items() if x is not None and not is_array(x)]:
+            raise NfoptError(
+                f"A compiled step carries only arrays, and {some(odd)} is none. Split such leaves "
+                "off, as eqx.partition(model, eqx.is_array) does, and add them back in the loss."
             )
         opt._select("parameter", Flat.of(params))
         opt_states = self._launcher.fresh_states(params) if opt_states is None else opt_states

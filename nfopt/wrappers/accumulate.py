@@ -42,7 +42,7 @@ class Accumulate(Wrapper):
             )
         weight = call.keywords.get("weight", 1)
         calls = run.shared["window_calls"] + 1
-        used = run.shared["window_used"] | (weight > 0)
+        used = run.shared["window_used"] | (weight != 0)
         full = calls >= self.k
         added = {path: _add(run.entries[path], run.grads[path], weight, full) for path in run.grads}
         run = run.with_buffers(added).with_shared(
@@ -56,12 +56,12 @@ class Accumulate(Wrapper):
 def _add(entry: Entry, grad: jax.Array, weight: jax.Array, full: jax.Array) -> Entry:
     """A running mean, which needs no pass to divide it and none to clear it."""
     mean, before = entry["mean_grad"], entry["mean_weight"]
-    weight = jnp.where(weight > 0, jnp.asarray(weight, mean.dtype), 0)
+    weight = jnp.asarray(weight, mean.dtype)
     # Selected, not multiplied by 0: the last window, or a call without weight, may hold NaN.
-    mean = jnp.where(before > 0, mean, 0)
+    mean = jnp.where(before != 0, mean, 0)
     moved = mean + weight / (before + weight) * (grad.astype(mean.dtype) - mean)
     return {
-        "mean_grad": jnp.where(weight > 0, moved, mean),
+        "mean_grad": jnp.where(weight != 0, moved, mean),
         "mean_weight": jnp.where(full, 0, before + weight),
     }
 

@@ -8,7 +8,8 @@ from typing import Any, ClassVar, TypeVar
 import jax
 import jax.numpy as jnp
 
-from nfopt.engine import Entry, Run, cast_like, maths_dtype, widen
+from nfopt.dtypes import cast_like, maths_dtype, widen
+from nfopt.engine import Entry, Run
 from nfopt.sparse import map_values, values_of
 
 T = TypeVar("T")

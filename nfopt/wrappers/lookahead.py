@@ -4,7 +4,8 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 
-from nfopt.engine import Entry, Run, cast_like
+from nfopt.dtypes import cast_like
+from nfopt.engine import Entry, Run
 from nfopt.hypers import Scalar, cast, hyper
 from nfopt.wrappers.base import Call, Inner, Trailing, change_where_due, pick
 

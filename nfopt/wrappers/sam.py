@@ -4,7 +4,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from nfopt.engine import Run, cast_like, widen
+from nfopt.dtypes import cast_like, widen
+from nfopt.engine import Run
 from nfopt.hypers import Scalar, cast, hyper
 from nfopt.sparse import values_of
 from nfopt.storage.rows import Rows

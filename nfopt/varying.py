@@ -23,3 +23,8 @@ def vary(array: jax.Array, axes: Collection[Any]) -> jax.Array:
 
 def full_like(shape: jax.ShapeDtypeStruct, value: int) -> jax.Array:
     return vary(jnp.full(shape.shape, value, shape.dtype), axes_of(shape))
+
+
+def is_checked(axis_name: Any) -> bool:
+    """Whether variation over that axis is tracked. Under pmap and vmap it is not."""
+    return bool(axes_of(jax.lax.axis_index(axis_name)))
