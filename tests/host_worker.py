@@ -32,6 +32,7 @@ def connect(index, port):
     _jax.make_gloo_tcp_collectives = functools.partial(gloo, hostname="127.0.0.1")
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", DEVICES_EACH)
+    jax.config.update("jax_disable_most_optimizations", True)  # compiles sooner
     address = f"127.0.0.1:{port}"
     jax.distributed.initialize(
         address,

@@ -10,6 +10,7 @@ import time
 import host_worker
 import jax
 import numpy as np
+import pytest
 from host_worker import CONFIG, DEVICES_EACH, HOSTS, SAVED_AT, STEPS, by_path, train
 from train_models import assert_close, assert_same, make_batch, noisy, start, variables
 
@@ -78,6 +79,7 @@ def check_run(seen, alone):
         assert_same(under(name, seen), under("saved", seen))
 
 
+@pytest.mark.skipif(jax.device_count() < HOSTS * DEVICES_EACH, reason="needs 4 devices")
 def test_two_hosts_train_save_and_resume_as_one_process_does(tmp_path):
     """One test, so that one pair of processes serves however the tests are spread over workers."""
     hosts = run_hosts(tmp_path)
