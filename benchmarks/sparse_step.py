@@ -106,7 +106,7 @@ def update_loops(rows: int) -> tuple[Loop, Loop]:
 
 def compare(title: str, loops: tuple[Loop, Loop], rounds: int, low: float, high: float) -> None:
     """Prints the second loop's time over the first's, which should be in [low, high]."""
-    seconds = take_turns(loops, rounds)
+    seconds = take_turns(loops, rounds, equal_time=True)
     ratio, times = Spread.of(seconds[1] / seconds[0]), 1000 * np.median(seconds, axis=1)
     target = f"at least {low:g}" if low else f"at most {high:g}"
     print_cells(

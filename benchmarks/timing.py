@@ -56,11 +56,16 @@ class Spread(NamedTuple):
         return f"{self.median:.2f} ({self.low:.2f} to {self.high:.2f})"
 
 
-def take_turns(peers: Sequence[Peer], rounds: int) -> np.ndarray:
-    """Returns seconds per step, by peer and round. Each round another peer goes first."""
-    steps = math.ceil(TURN_SECONDS / max(peer.run(2) for peer in peers))
+def take_turns(peers: Sequence[Peer], rounds: int, equal_time: bool = False) -> np.ndarray:
+    """Returns seconds per step, by peer and round. Each round another peer goes first.
+
+    Turns have equally many steps or, for peers that are far apart, take about equally long.
+    Otherwise the quick one would be timed on a single step, with the caches that the other left.
+    """
+    paces = [peer.run(2) for peer in peers]
+    steps = [math.ceil(TURN_SECONDS / (pace if equal_time else max(paces))) for pace in paces]
     seconds = np.empty((len(peers), rounds))
     for round_ in range(rounds):
         for index in np.roll(range(len(peers)), round_):
-            seconds[index, round_] = peers[index].run(steps)
+            seconds[index, round_] = peers[index].run(steps[index])
     return seconds

@@ -65,6 +65,12 @@ def _sum_of_hashes(array: jax.Array) -> jax.Array:
     return jnp.sum(x ^ (x >> 13), dtype=jnp.uint32)
 
 
+def is_for_devices(like: Any) -> bool:
+    """Whether an array goes to devices. Not if JAX would round it, as float64 by default."""
+    is_jax = isinstance(like, jax.Array | jax.ShapeDtypeStruct)
+    return is_jax and (is_key(like) or like.dtype == jax.dtypes.canonicalize_dtype(like.dtype))
+
+
 def read_sharding(like: Any) -> jax.sharding.Sharding | None:
     """The sharding to read an array into directly. `None` reads it into the host's memory."""
     sharding = devices.placement(like)
@@ -79,7 +85,7 @@ def shaped_like(array: Any, like: Any, key_impl: str | None) -> Any:
         return type(like)(array)
     if isinstance(like, np.ndarray | np.generic):
         return np.asarray(array) if isinstance(like, np.ndarray) else np.asarray(array)[()]
-    if like is None and array.dtype != jax.dtypes.canonicalize_dtype(array.dtype):
+    if array.dtype != jax.dtypes.canonicalize_dtype(array.dtype):
         return array  # JAX would round it.
     sharding = devices.placement(like)
     array = jax.device_put(array) if sharding is None else jax.device_put(array, sharding)

@@ -97,7 +97,11 @@ class Folder:
         return manifests.verified(content, step)
 
     def read_arrays(self, step: int, entries: list[Json], shardings: Mapping[str, Any]) -> Json:
-        """The arrays by name, checked. Those without a sharding are NumPy arrays."""
+        """The arrays by name, checked.
+
+        `shardings` has those that go to devices, where `None` is the default device. The rest
+        are NumPy arrays.
+        """
         stored = [entry for entry in entries if 0 not in entry["shape"]]
         arrays, error = self._try_reading(step, stored, shardings)
         if error:  # One by one, to learn which.
@@ -105,6 +109,9 @@ class Folder:
                 arrays |= self._try_reading(step, [entry], shardings)[0]
         if bad := _failing(stored, [entry["name"] in arrays for entry in stored]):
             raise DamageError(f"{bad} cannot be read ({error or 'on another host'})")
+        for name in arrays.keys() & shardings.keys():
+            if shardings[name] is None:  # Now, so that the checksum needs no copy of its own.
+                arrays[name] = jax.device_put(arrays[name])
         sums = manifests.checksums(arrays)
         if bad := _failing(stored, [_matches(e, arrays[e["name"]], sums) for e in stored]):
             raise DamageError(f"the checksum of {bad} is wrong")

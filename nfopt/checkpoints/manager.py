@@ -191,7 +191,11 @@ class Checkpoints:
 
     def _leaves(self, step: int, entries: list[Json], like: dict[Any, Any]) -> dict[Any, Any]:
         likes = {entry["name"]: like.get(tuple(entry["keys"])) for entry in entries}
-        shardings = {name: arrays.read_sharding(leaf) for name, leaf in likes.items()}
+        shardings = {
+            name: arrays.read_sharding(leaf)
+            for name, leaf in likes.items()
+            if arrays.is_for_devices(leaf)
+        }
         stored = self._folder.read_arrays(step, entries, shardings)
         return {
             tuple(e["keys"]): arrays.shaped_like(

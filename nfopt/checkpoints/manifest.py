@@ -73,8 +73,12 @@ def build(state: TrainState, step: int, optimizer: Json) -> tuple[Json, dict[str
 
 
 def checksums(stored: Mapping[str, Any]) -> dict[str, int]:
-    # One at a time: on simulated CPU devices, many queued collectives deadlock.
-    return {name: int(arrays.checksum(array)) for name, array in stored.items()}
+    sums = {}
+    for name, array in stored.items():
+        sums[name] = arrays.checksum(array)
+        if sums[name].sharding.num_devices > 1:
+            sums[name].block_until_ready()  # On simulated CPU devices, queued collectives deadlock.
+    return {name: int(total) for name, total in sums.items()}
 
 
 def _crc(manifest: Json) -> int:
