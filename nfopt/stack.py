@@ -69,9 +69,13 @@ def run_stack(
     if "grad_fn" in keywords:
         keywords = {**keywords, "grad_fn": engine.coalesced(keywords["grad_fn"], run.params)}
     inner: Inner = update
-    for layer in sorted(layers, key=lambda layer: layer.wrapper.follows_updates)[::-1]:
-        wrapper, at = bind(plan, layer, itr, changes)
-        inner = functools.partial(wrapper.update, inner=inner, call=Call(keywords, at))
+    ordered = sorted(layers, key=lambda layer: layer.wrapper.follows_updates)
+    for depth in reversed(range(len(ordered))):
+        wrapper, at = bind(plan, ordered[depth], itr, changes)
+        # A keyword goes no further in than the wrapper that reads it.
+        spent = {keyword for outer in ordered[:depth] for keyword in outer.wrapper.keywords}
+        call = Call({name: x for name, x in keywords.items() if name not in spent}, at)
+        inner = functools.partial(wrapper.update, inner=inner, call=call)
     return inner(run.replace(grads=engine.coalesced(run.grads, run.params)))
 
 

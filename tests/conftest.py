@@ -1,10 +1,19 @@
 """Every test sees eight simulated CPU devices, unless the machine has accelerators."""
 
+import os
+
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
 jax.config.update("jax_num_cpu_devices", 8)
+
+# Most of the suite's time goes into compiling tiny programs, and with these flags that takes half
+# as long. Tests of temporary memory, and the main example, compile as users do.
+QUICK_FLAGS = "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=0"
+HAS_QUICK_FLAGS = jax.__version_info__ < (0, 11)
+if HAS_QUICK_FLAGS and "XLA_FLAGS" not in os.environ:
+    os.environ["XLA_FLAGS"] = QUICK_FLAGS
 
 settings.register_profile(
     "seeded",
@@ -28,3 +37,12 @@ def strict():
 def x64():
     with jax.enable_x64(True):
         yield
+
+
+@pytest.fixture
+def usual_compiler(monkeypatch):
+    """Undoes the quick flags for new processes, and returns options for `compile` that do."""
+    if os.environ.get("XLA_FLAGS") != QUICK_FLAGS:
+        return {}
+    monkeypatch.delenv("XLA_FLAGS")
+    return {"xla_cpu_use_fusion_emitters": True, "xla_backend_optimization_level": 3}

@@ -47,6 +47,7 @@ wrappers = import_from("benchmarks", "wrappers")
 label_noise = import_from("benchmarks", "sam_label_noise")
 
 
+@pytest.mark.usefixtures("usual_compiler")
 def test_main_job_learns_the_digits():
     result = train("--config", "configs/hybrid.yaml", "--devices", 4)
     assert final_accuracy(result) >= 0.98

@@ -53,10 +53,14 @@ def wrapped_configs():
 
 
 @pytest.mark.parametrize("config", [*configs(), *wrapped_configs()])
-def test_temporary_memory_is_at_most_two_percent_of_the_params(config):
+def test_temporary_memory_is_at_most_two_percent_of_the_params(config, usual_compiler):
     opt = nfopt.from_config(PARAMS, config)
     states = jax.eval_shape(opt.init, PARAMS)
-    step = jax.jit(opt.step, donate_argnums=(0, 2)).lower(PARAMS, PARAMS, states, 0).compile()
+    step = (
+        jax.jit(opt.step, donate_argnums=(0, 2))
+        .lower(PARAMS, PARAMS, states, 0)
+        .compile(usual_compiler)
+    )
     memory = step.memory_analysis()
     assert memory.alias_size_in_bytes >= PARAM_BYTES
     assert memory.temp_size_in_bytes / PARAM_BYTES <= 0.02

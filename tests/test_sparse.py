@@ -225,7 +225,7 @@ def test_train_step_with_a_frozen_table():
     ],
     ids=["SGD", "AMSGrad", "RMSProp", "Adagrad", "wrapped", "sketched"],
 )
-def test_a_step_has_no_table_sized_temporary(config):
+def test_a_step_has_no_table_sized_temporary(config, usual_compiler):
     shapes = {"t": (100_000, 64), "w": (64,)}
     params = {key: jax.ShapeDtypeStruct(shape, jnp.float32) for key, shape in shapes.items()}
     opt = nfopt.from_config(params, config)
@@ -237,4 +237,7 @@ def test_a_step_has_no_table_sized_temporary(config):
     lowered = jax.jit(step, donate_argnums=(0, 1)).lower(
         params, jax.eval_shape(opt.init, params), BATCH
     )
-    assert lowered.compile().memory_analysis().temp_size_in_bytes < 0.02 * 4 * params["t"].size
+    assert (
+        lowered.compile(usual_compiler).memory_analysis().temp_size_in_bytes
+        < 0.02 * 4 * params["t"].size
+    )

@@ -181,7 +181,7 @@ class TrainStep:
             raise NfoptError(
                 "init got a model_state, and the loss takes none. Use transform_with_state."
             )
-        leaves = Flat.of({"params": params, "model_state": model_state}).leaves
+        leaves = Flat.of({"params": params}).leaves
         if odd := [path for path, x in leaves.items() if x is not None and not is_array(x)]:
             raise NfoptError(
                 f"A compiled step carries only arrays, and {some(odd)} is none. Split such leaves "
