@@ -3,7 +3,6 @@
 uv run examples/language_model.py --config configs/language_model.yaml --text FILE
 """
 
-import argparse
 import math
 import sys
 from collections.abc import Iterable
@@ -57,17 +56,12 @@ def train(
     overrides: dict[str, Any] | None = None,
 ) -> nfopt.TrainState:
     stream = text.batches(text.windows(ids, CONTEXT + 1), BATCH_SIZE, seed)
-    state = step.init(jax.random.key(seed), params)
-    for _ in steps:
-        state, _ = step(state, next(stream), overrides=overrides)
-    return state
+    return text.train(step, params, stream, seed, steps, lambda itr: overrides)
 
 
 def perplexity(model: hk.Transformed, params: hk.Params, ids: np.ndarray) -> float:
-    examples, apply = text.windows(ids, CONTEXT + 1), jax.jit(model.apply)
-    parts = [examples[start : start + 1024] for start in range(0, len(examples), 1024)]
-    total = sum(len(part) * float(apply(params, None, part)) for part in parts)
-    return math.exp(min(total / len(examples), 700))
+    loss = text.mean_loss(model.apply, params, text.windows(ids, CONTEXT + 1), 1024)
+    return math.exp(min(loss, 700))
 
 
 def megabytes(tree: object) -> float:
@@ -75,15 +69,7 @@ def megabytes(tree: object) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    add = parser.add_argument
-    add("--config", type=Path, default=DEFAULT_CONFIG, help="default: configs/language_model.yaml")
-    add("--text", type=Path, help="a UTF-8 file; default: the Python documentation")
-    add("--steps", type=int, default=500, help="default: 500, as the default config's schedule")
-    add("--seed", type=int, default=0)
-    args = parser.parse_args()
-    if args.steps < 1 or not 0 <= args.seed < 2**31:
-        parser.error("--steps must be at least 1, and --seed in [0, 2^31)")
+    args = text.parse_args(__doc__, DEFAULT_CONFIG)
     try:
         corpus = text.load(args.text)
         model = language_model(corpus.vocabulary)

@@ -1,15 +1,20 @@
-"""A corpus as word ids: the user's text, or the Python documentation that ships with Python."""
+"""What the language models share: a corpus as word ids, their options, and their loops."""
 
+import argparse
+import functools
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
+import nfopt
+
 UNKNOWN = 0
-LEAST_WORDS = 200
+LEAST_WORDS = 400
 
 
 class Corpus(NamedTuple):
@@ -61,3 +66,40 @@ def batches(examples: np.ndarray, size: int, seed: int) -> Iterator[np.ndarray]:
             order = np.concatenate([order, rng.permutation(len(examples))])
         yield examples[order[:size]]
         order = order[size:]
+
+
+def parse_args(doc: str, config: Path) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=doc.splitlines()[0])
+    add = parser.add_argument
+    add("--config", type=Path, default=config, help=f"default: configs/{config.name}")
+    add("--text", type=Path, help="a UTF-8 file; default: the Python documentation")
+    add("--steps", type=int, default=500, help="default: 500, as the default config's schedule")
+    add("--seed", type=int, default=0)
+    args = parser.parse_args()
+    if args.steps < 1 or not 0 <= args.seed < 2**31:
+        parser.error("--steps must be at least 1, and --seed in [0, 2^31)")
+    return args
+
+
+def train(
+    step: nfopt.TrainStep,
+    params: Any,
+    stream: Iterator[np.ndarray],
+    seed: int,
+    steps: Iterable[int],
+    overrides: Callable[[int], Any] = lambda itr: None,
+) -> nfopt.TrainState:
+    state = step.init(jax.random.key(seed), params)
+    for itr in steps:
+        state, _ = step(state, next(stream), overrides=overrides(itr))
+    return state
+
+
+_compiled = functools.cache(jax.jit)
+
+
+def mean_loss(apply: Callable[..., Any], params: Any, examples: np.ndarray, size: int) -> float:
+    """Over all the examples, `size` at a time."""
+    parts = [examples[start : start + size] for start in range(0, len(examples), size)]
+    total = sum(len(part) * float(_compiled(apply)(params, None, part)) for part in parts)
+    return total / len(examples)

@@ -6,12 +6,14 @@ from nfopt.config.read import from_config
 from nfopt.devices import broadcast, gather
 from nfopt.errors import NfoptError
 from nfopt.hypers import hyper
+from nfopt.interop.to_optax import to_optax
 from nfopt.optimizer import Hybrid, Optimizer
 from nfopt.optimizers import (
     EMA,
     SAM,
     SGD,
     SGD_AGC,
+    SOAP,
     Accumulate,
     Adagrad,
     Adam,
@@ -20,6 +22,7 @@ from nfopt.optimizers import (
     ClipGlobalNorm,
     Fromage,
     Lookahead,
+    Muon,
     RMSProp,
     SkipNonFinite,
 )
@@ -44,6 +47,7 @@ __all__ = [
     "SAMSGD",
     "SGD",
     "SGD_AGC",
+    "SOAP",
     "Accumulate",
     "Adagrad",
     "Adam",
@@ -55,6 +59,7 @@ __all__ = [
     "Fromage",
     "Hybrid",
     "Lookahead",
+    "Muon",
     "NfoptError",
     "Optimizer",
     "RMSProp",
@@ -76,6 +81,7 @@ __all__ = [
     "pmean",
     "psum",
     "register",
+    "to_optax",
     "unitwise_norm",
     "value_and_grad",
 ]

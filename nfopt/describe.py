@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from nfopt.hypers import is_schedule
+from nfopt.interop.names import OptaxSchedule
 from nfopt.layout import Layout
 from nfopt.plan import Layer
 from nfopt.schedules import BuiltinSchedule
@@ -31,7 +32,9 @@ def describe(layout: Layout) -> str:
             paths.append(f"and {len(group.paths) - MOST_PATHS} more")
         details.append(
             [
-                *_wrap(_settings({**group.hypers, "sketch": group.sketch})),
+                *_wrap(
+                    _settings({**group.hypers, "sketch": group.sketch, **group.precision.changes()})
+                ),
                 *_wrap("paths: " + ", ".join(paths)),
             ]
         )
@@ -57,7 +60,7 @@ def _settings(values: Mapping[str, Any]) -> str:
 
 
 def _show(value: Any) -> str:
-    if is_schedule(value) and not isinstance(value, BuiltinSchedule):
+    if is_schedule(value) and not isinstance(value, BuiltinSchedule | OptaxSchedule):
         return getattr(value, "__name__", type(value).__name__)
     return f"{value:g}" if isinstance(value, float) else str(value)
 

@@ -1,7 +1,6 @@
 """The states: their nesting, shapes and placement."""
 
 import functools
-import logging
 from collections.abc import Hashable, Mapping
 from typing import Any
 
@@ -9,19 +8,17 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, Sharding
 
-from nfopt import devices, engine, shardings
+from nfopt import devices, joint, shardings, single
 from nfopt.dtypes import widen
 from nfopt.engine import Entry
 from nfopt.errors import NfoptError, some
 from nfopt.params import RESERVED, shape_message
-from nfopt.plan import Plan
-from nfopt.registry import WRAPPERS
-from nfopt.storage.store import ERROR, EXACT
-from nfopt.trees import Flat, PyTree, lookup, nest
+from nfopt.plan import Group, Plan
+from nfopt.rules.base import GROUP, JointState
+from nfopt.storage.store import ERROR
+from nfopt.trees import Flat, lookup, nest
 
 States = dict[str, Any]
-
-logger = logging.getLogger("nfopt")
 
 
 class Layout:
@@ -39,7 +36,13 @@ class Layout:
             self.entries[path] = self.entries.get(model) or jax.eval_shape(
                 functools.partial(self._fresh_entry, path), shape
             )
+        self._single = dict(self.entries)  # without what joint groups add
         self.shared = jax.eval_shape(self._fresh_shared)
+        self._joint = [group for group in plan.active if joint.is_joint(group)]
+        for group in self._joint:
+            shapes = {path: plan.trained[path] for path in group.paths}
+            state = jax.eval_shape(functools.partial(self._fresh_joint, group), shapes)
+            _merge(group, state, self.entries, self.shared)
         self.tree = self.join(self.entries, self.shared)
         self._treedef: Any = jax.tree.structure(self.tree)
         self._shapes = [leaf.shape for leaf in jax.tree.leaves(self.tree)]
@@ -49,10 +52,10 @@ class Layout:
         return nest([*((keys[path], entries[path]) for path in entries), ((RESERVED,), shared)])
 
     def split(self, states: States) -> tuple[dict[str, Entry], Entry]:
-        entries = {path: self._entry_in(states, path) for path in self.entries}
+        entries = {path: self.entry_in(states, path) for path in self.entries}
         return entries, dict(states[RESERVED])
 
-    def _entry_in(self, states: Any, path: str) -> Entry:
+    def entry_in(self, states: Any, path: str) -> Entry:
         entry = lookup(states, self.plan.model.keys[path])
         if not isinstance(entry, Mapping):
             return {}
@@ -86,7 +89,7 @@ class Layout:
         errors = {}
         for group in self.plan.active:
             for path in group.paths if group.sketch and group.sketch.track_error else ():
-                for name, value in self._entry_in(states, path).items():
+                for name, value in self.entry_in(states, path).items():
                     if name.endswith(ERROR):
                         errors[f"sketch_error/{path}/{name.removesuffix(ERROR)}"] = value
         return devices.gather(errors) if device_axis(states) else errors
@@ -137,33 +140,47 @@ class Layout:
             """Makes each buffer in place, so that a sharded one is never whole on one device."""
 
             def make(param: jax.Array | None) -> Entry:
-                param = jnp.zeros_like(self.plan.trained[path]) if param is None else param
-                return jax.tree.map(jnp.copy, self._fresh_entry(path, param))
+                return jax.tree.map(jnp.copy, self._fresh_entry(path, self._stand_in(path, param)))
 
-            if not places:
-                return jax.jit(make)
-            return jax.jit(
-                make,
-                out_shardings=jax.tree.unflatten(jax.tree.structure(self.entries[path]), places),
-            )
+            treedef = jax.tree.structure(self._single[path])
+            return _jit(make, jax.tree.unflatten(treedef, places) if places else None)
 
+        given: Mapping[str, Any] = dict.fromkeys(self.entries) if params is None else params
         entries = {}
         for path, model in self._models.items():
-            make = maker(model, tuple(jax.tree.leaves(places[path])))
-            entries[path] = make(None if params is None else params[path])
-        return self.join(entries, jax.tree.map(shardings.put, self._fresh_shared(), shared_places))
+            own_places = {name: places[path][name] for name in self._single[path]}
+            entries[path] = maker(model, tuple(jax.tree.leaves(own_places)))(given[path])
+        shared = self._fresh_shared()
+        shared = jax.tree.map(shardings.put, shared, {name: shared_places[name] for name in shared})
+        for group in self._joint:
+            wanted = {GROUP: shared_places[joint.shared_key(group)]}
+            for path in group.paths:
+                wanted[path] = {n: x for n, x in places[path].items() if n not in entries[path]}
+            make = _jit(functools.partial(self._fresh_joint, group), wanted)
+            _merge(group, make({path: given[path] for path in group.paths}), entries, shared)
+        return self.join(entries, shared)
+
+    def _stand_in(self, path: str, param: jax.Array | None) -> jax.Array:
+        """The parameter as the plan knows it; zeros if there is none."""
+        shape = self.plan.trained[path]
+        return jnp.zeros_like(shape) if param is None else jnp.asarray(param, shape.dtype)
+
+    def _fresh_joint(self, group: Group, params: Mapping[str, Any]) -> JointState:
+        params = {path: self._stand_in(path, params[path]) for path in group.paths}
+        state = joint.init(self.plan, group, single.group_values(group, 0, {}), params)
+        return jax.tree.map(jnp.copy, state)
 
     def _fresh_entry(self, path: str, param: jax.Array) -> Entry:
-        entry = engine.init_entry(self.plan.group_of[path], path, param)
+        entry = single.init(self.plan.group_of[path], path, param)
         if not self.plan.layers:
             return entry
         # Zeros, as in `states()`: wrappers take the weights that come into the first update.
-        added = self._wrapper_buffers(path, jnp.zeros_like(param))
+        added = self.wrapper_buffers(path, jnp.zeros_like(param))
         for name in entry.keys() & added.keys():
             raise NfoptError(f"The rule of {path!r} has a buffer {name!r}, as a wrapper does.")
         return {**entry, **added}
 
-    def _wrapper_buffers(self, path: str, param: jax.Array) -> Entry:
+    def wrapper_buffers(self, path: str, param: jax.Array) -> Entry:
         group, buffers = self.plan.group_of[path].name, {}
         for layer in self.plan.layers:
             buffers.update(layer.wrapper(**layer.values(group)).init(widen(param)))
@@ -176,48 +193,20 @@ class Layout:
                 shared.update(layer.wrapper(**layer.values(group)).init_shared())
         return shared
 
-    def adopt(self, params: Mapping[str, Any], old: Mapping[str, Any]) -> States:
-        """States of this layout, with all of `old` that still fits."""
-        entries, carried = {}, {}
-        wrapper_names = {name for wrapper in WRAPPERS.values() for name in wrapper.buffers}
-        for path, shapes in self.entries.items():
-            entry, added = self._entry_in(old, path), self._wrapper_buffers(path, params[path])
-            own = {name: shape for name, shape in shapes.items() if name not in added}
-            spare = {n for n in entry if n in wrapper_names or n.endswith((EXACT, ERROR))}
-            old_own = {n: x for n, x in entry.items() if n in own or n not in spare}
-            if _fits(old_own, own):
-                usable = {n: entry[n] for n in added if n in entry and _fits(entry[n], added[n])}
-                carried[path] = {**old_own, **usable}
-                entry = jax.tree.map(_retyped, {**added, **carried[path]}, shapes)
-            else:
-                entry = {**self._fresh_entry(path, params[path]), **added}
-            entries[path] = entry
-        shared = {name: old[RESERVED].get(name, x) for name, x in self._fresh_shared().items()}
-        states = jax.tree.map(
-            shardings.put, self.join(entries, shared), self.shardings(placements(params))
-        )
-
-        kept, made = list(carried), [path for path in entries if path not in carried]
-        made += [f"{path}/{n}" for path in kept for n in entries[path] if n not in carried[path]]
-        left = Flat.of(self.join(carried, shared)).leaves
-        dropped = [path for path in Flat.of(old).leaves if path not in left]
-        for verb, paths in (("kept", kept), ("made", made), ("dropped", dropped)):
-            logger.info("adopt %s %d: %s", verb, len(paths), some(paths, most=20))
-        return states
-
 
 def device_axis(states: Any) -> tuple[int, ...]:
     """The leading device axis that `states` carry, as a shape: `(n,)` or `()`."""
     return getattr(lookup(states, (RESERVED, "count")), "shape", ())[:1]
 
 
-def _fits(entry: PyTree, shapes: PyTree) -> bool:
-    return jax.tree.map(jnp.shape, entry) == jax.tree.map(jnp.shape, shapes)
+def _jit(function: Any, places: Any) -> Any:
+    return jax.jit(function, out_shardings=places) if jax.tree.leaves(places) else jax.jit(function)
+
+
+def _merge(group: Group, state: JointState, entries: dict[str, Entry], shared: Entry) -> None:
+    entries.update({path: {**entries[path], **state[path]} for path in group.paths})
+    shared[joint.shared_key(group)] = state[GROUP]
 
 
 def placements(params: Mapping[str, Any]) -> dict[str, Sharding | None]:
     return {path: devices.placement(param) for path, param in params.items()}
-
-
-def _retyped(array: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
-    return jnp.asarray(array, like.dtype)

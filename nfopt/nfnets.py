@@ -14,7 +14,9 @@ from nfopt.errors import located
 from nfopt.hypers import Hyper, declared
 from nfopt.layout import Layout
 from nfopt.params import RESERVED
+from nfopt.plan import STORAGE_KEYS
 from nfopt.rules.base import Buffers, Rule
+from nfopt.storage.precision import COMPENSATION
 from nfopt.trees import is_trainable, lookup
 
 _NON_NEGATIVE = ("lr", "weight_decay", "momentum", "eps")
@@ -65,6 +67,7 @@ def top_level(cls: Any, rule: type[Rule], given: dict[str, Any]) -> dict[str, An
     extra = {
         name: given.pop(name) for name in cls.defaults.keys() - declared(rule) if name in given
     }
+    extra.update({name: given.pop(name) for name in STORAGE_KEYS if name in given})
     extra.update(given.pop("defaults", {}))
     with located(cls.__name__):
         return {**hypers.check_all(rule, given), **extra}
@@ -111,7 +114,7 @@ def _without_step(state: Mapping[str, Any]) -> Buffers:
 
 def _declarations(cls: Any, given: Collection[str], blank: bool) -> dict[str, Hyper]:
     """Its hyperparameters: `defaults`, and those given to it or, if blank, that it would take."""
-    defaults = dict.fromkeys(given, MISSING)
+    defaults = {name: MISSING for name in given if name not in STORAGE_KEYS}
     if blank:
         arguments = list(inspect.signature(cls.__init__).parameters.values())[2:]
         for argument in arguments:
@@ -143,16 +146,21 @@ def upgrade_states(layout: Layout, states: Any) -> Any:
 
     # Their `step` has an axis for the devices even where the buffers have none.
     lead: tuple[int, ...] = ()
+    missing = []
     for path, shapes in layout.entries.items():
         entry = lookup(upgraded, layout.plan.model.keys[path]) or {}
+        if entry and COMPENSATION in shapes:
+            missing.append((entry, shapes[COMPENSATION]))
         for name, shape in _without_step(shapes).items():
             if hasattr(shape, "shape") and name in entry:
                 entry[name] = jnp.asarray(entry[name], shape.dtype)
                 lead = entry[name].shape[:1] if entry[name].shape[1:] == shape.shape else lead
+    for entry, shape in missing:
+        entry[COMPENSATION] = jnp.zeros(lead + shape.shape, shape.dtype)
     for entry in entries:
         entry["step"] = jnp.broadcast_to(jnp.max(entry["step"]).astype(jnp.int32), lead)
     count = jnp.max(jnp.stack([entry["step"] for entry in entries]), axis=0)
-    shared = {name: jnp.zeros(lead, shape.dtype) for name, shape in layout.shared.items()}
+    shared = jax.tree.map(lambda x: jnp.zeros(lead + x.shape, x.dtype), layout.shared)
     return {**upgraded, RESERVED: {**shared, "count": count}}
 
 

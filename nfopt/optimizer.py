@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from nfopt import devices as device_axis
-from nfopt import engine, layout, nfnets, stack
+from nfopt import engine, layout, nfnets, single, stack
 from nfopt import overrides as overriding
+from nfopt.adoption import adopt
 from nfopt.config.write import write_config
 from nfopt.describe import describe
 from nfopt.errors import NfoptError, located, some, suggest
@@ -124,7 +125,8 @@ class Optimizer:
     ) -> States:
         """The states' layout on a mesh, for jit's `out_shardings`, for `init` and for restoring.
 
-        A buffer with its parameter's shape is sharded like it, and the rest are replicated.
+        A buffer with its parameter's shape is sharded like it, and a sketch keeps the split of
+        the columns. The rest are replicated.
 
         Args:
             params: The params, or their shardings. By default, those seen at construction.
@@ -225,7 +227,7 @@ class Optimizer:
         if layout.device_axis(old_states):
             replicas = device_axis.mesh_along(old_states[RESERVED]["count"])
             old_states = device_axis.gather(old_states)
-        states = self._layout.adopt(self._select("parameter", tree), old_states)
+        states = adopt(self._layout, self._select("parameter", tree), old_states)
         return device_axis.replicate(states, replicas) if replicas else states
 
     def _replicas_of(self, params: Flat) -> jax.sharding.Mesh | None:
@@ -249,7 +251,7 @@ class Optimizer:
         changes = overriding.resolve(self._plan, overrides)
         metrics = {}
         for group in self._plan.active:
-            lr = engine.group_values(group, itr, changes.get(group.name, {})).get("lr")
+            lr = single.group_values(group, itr, changes.get(group.name, {})).get("lr")
             if lr is not None:
                 metrics[f"lr/{group.name}"] = jnp.asarray(lr, float)
         metrics.update(self._layout.sketch_errors(states))
@@ -330,7 +332,7 @@ class Optimizer:
         group = self._plan.find(path)
         if group.rule is None:
             return {}
-        return engine.scale_rate(engine.group_values(group, itr, {}), self._plan.scales.get(path))
+        return single.scale_rate(single.group_values(group, itr, {}), self._plan.scales.get(path))
 
     @property
     def _hyperparameters(self) -> Mapping[str, Any]:

@@ -2,7 +2,7 @@
 
 from nfopt import wrappers
 from nfopt.optimizer import Optimizer
-from nfopt.rules import adagrad, adam, adamax, agc, fromage, rmsprop, sgd
+from nfopt.rules import adagrad, adam, adamax, agc, fromage, muon, rmsprop, sgd, soap
 from nfopt.shells import shell, wrapper_shell
 from nfopt.wrapped import Wrapped
 
@@ -37,6 +37,14 @@ class Adagrad(Optimizer): ...
 
 @shell(fromage.Fromage)
 class Fromage(Optimizer): ...
+
+
+@shell(muon.Muon)
+class Muon(Optimizer): ...
+
+
+@shell(soap.SOAP)
+class SOAP(Optimizer): ...
 
 
 @wrapper_shell(wrappers.SAM)

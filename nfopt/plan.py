@@ -13,12 +13,14 @@ from nfopt.errors import NfoptError, located, nearest, some, suggest
 from nfopt.hypers import Hyper, Hypers, declared
 from nfopt.params import RESERVED, Model, group_name
 from nfopt.registry import RULES, WRAPPERS, find_rule, require_rowwise
-from nfopt.rules.base import Rule
+from nfopt.rules.base import JointRule, Rule
 from nfopt.selectors import SELECTORS
+from nfopt.storage.precision import Precision
 from nfopt.storage.sketch import Sketch
 
 DEFAULT = "default"  # the name of the group that the top level makes
-STORAGE_KEYS = ("sketch",)  # inherited like hyperparameters, but unknown to the rule
+# Inherited like hyperparameters, but unknown to the rule.
+STORAGE_KEYS = ("sketch", "state_dtype", "rounding")
 GROUP_KEYS = ("name", "opt", "frozen", *SELECTORS)
 TOP_KEYS = ("opt", "groups", "lr_scales")
 
@@ -35,6 +37,7 @@ class Group:
     own: Hypers  # what the group itself was given
     hypers: Hypers  # with inherited values and defaults
     sketch: Sketch | None = None
+    precision: Precision = dataclasses.field(default_factory=Precision)
 
     def takes_from_top(self, name: str) -> bool:
         return self.inherits and name in self.hypers and name not in self.own
@@ -195,10 +198,18 @@ def _group(
 
 def _checked(rule: type[Rule], given: Hypers, other_keys: Sequence[str]) -> dict[str, Any]:
     """A level's hyperparameters and storage settings, checked."""
-    storage = {key: given[key] for key in STORAGE_KEYS if key in given}
+    storage = _storage(rule, given)
     _sketch(rule, storage)
+    if Precision.parse(storage).changes().get("state_dtype") and issubclass(rule, JointRule):
+        raise NfoptError(
+            f"state_dtype is for nfopt's rules, and {rule.__name__} keeps its own state."
+        )
     rest = {key: value for key, value in given.items() if key not in storage}
     return {**hypers.check_all(rule, rest, (*other_keys, *STORAGE_KEYS)), **storage}
+
+
+def _storage(rule: type[Rule], given: Hypers) -> dict[str, Any]:
+    return {key: given[key] for key in STORAGE_KEYS if key in given and key not in declared(rule)}
 
 
 def _sketch(rule: type[Rule], given: Hypers) -> Sketch | None:
@@ -218,7 +229,9 @@ def _complete(group: Group, top: Hypers) -> Group:
     except NfoptError as error:
         why = "" if group.inherits else " A group with its own opt inherits nothing."
         raise NfoptError(f"{place(group)}: {error}{why}") from None
-    return dataclasses.replace(group, hypers=values, sketch=_sketch(group.rule, given))
+    storage = _storage(group.rule, given)
+    sketch, precision = _sketch(group.rule, storage), Precision.parse(storage)
+    return dataclasses.replace(group, hypers=values, sketch=sketch, precision=precision)
 
 
 def _refuse_wrappers(given: Hypers) -> None:

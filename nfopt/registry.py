@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from nfopt.errors import NfoptError, suggest
+from nfopt.interop import groups as optax_groups
 from nfopt.rules.base import Rule
 
 RULES: dict[str, type[Rule]] = {}
@@ -57,6 +58,8 @@ def find_rule(opt: Any) -> type[Rule] | None:
     """The rule that an `opt` entry stands for, or `None` for Hybrid, which has none."""
     if opt is None or (isinstance(opt, str) and opt.lower() == "hybrid"):
         return None
+    if borrowed := optax_groups.as_rule(opt):
+        return borrowed
     if isinstance(opt, str):
         if rule := by_name(opt, RULES):
             return rule
@@ -66,7 +69,10 @@ def find_rule(opt: Any) -> type[Rule] | None:
         return opt
     if isinstance(opt, type) and hasattr(opt, "_as_rule"):
         return opt._as_rule()
-    raise NfoptError(f"opt must be a name or a class, such as 'Adam' or nfopt.Adam, got {opt!r}.")
+    raise NfoptError(
+        f"opt must be a name or a class, such as 'Adam' or nfopt.Adam, or an optax optimizer; "
+        f"got {opt!r}."
+    )
 
 
 def require_rowwise(rule: type[Rule], task: str) -> None:

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from nfopt import engine, hypers
+from nfopt import engine, hypers, single
 from nfopt.dtypes import cast_like
 from nfopt.engine import Run
 from nfopt.errors import NfoptError, located, suggest
@@ -63,7 +63,7 @@ def run_stack(
     """One call of `step`, through `layers` and the engine."""
 
     def update(run: Run) -> Run:
-        values = {g.name: engine.group_values(g, itr, changes.get(g.name, {})) for g in plan.active}
+        values = {g.name: single.group_values(g, itr, changes.get(g.name, {})) for g in plan.active}
         return engine.update(plan, values, run)
 
     if "grad_fn" in keywords:

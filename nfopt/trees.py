@@ -26,7 +26,7 @@ class Flat:
     @classmethod
     def of(cls, tree: PyTree) -> Self:
         pairs, treedef = jax.tree_util.tree_flatten_with_path(tree, is_leaf=_is_leaf)
-        keys = [tuple(map(_key_name, key_path)) for key_path, _ in pairs]
+        keys = [tuple(map(key_name, key_path)) for key_path, _ in pairs]
         leaves: dict[str, Any] = {}
         for leaf_keys, (_, leaf) in zip(keys, pairs, strict=True):
             path = "/".join(leaf_keys)
@@ -47,7 +47,7 @@ def _is_leaf(node: object) -> bool:
     return node is None or is_sparse(node)
 
 
-def _key_name(key: Any) -> str:
+def key_name(key: Any) -> str:
     if type(key) is jax.tree_util.DictKey:
         return str(key.key)
     return jax.tree_util.keystr((key,), simple=True)

@@ -51,6 +51,7 @@ def rule_arguments(rule):
         yield "betas: tuple[_Number | None, _Number | None] = ..."
     if rule.rowwise:
         yield "sketch: float | Mapping[str, Any] | None = None"
+    yield from ("state_dtype: Any = None", "rounding: str | None = None")
     yield "groups: Sequence[Mapping[str, Any]] | None = None"
     yield "lr_scales: Mapping[str, float] | None = None"
     yield "replicated: bool | None = None"

@@ -11,7 +11,7 @@ import numpy as np
 from nfopt import devices, layout
 from nfopt.checkpoints import arrays, manifest, record
 from nfopt.checkpoints.manifest import DamageError, Json
-from nfopt.engine import widen
+from nfopt.dtypes import widen
 from nfopt.errors import NfoptError, located
 from nfopt.hypers import Hyper
 from nfopt.optimizer import Optimizer

@@ -36,7 +36,13 @@ def _settings(group: Group) -> Json:
     }
     sketch = group.sketch and dataclasses.asdict(group.sketch)
     switches = {name: bool(value) for name, value in flags.items()}
-    return {"opt": group.rule.__name__, **group.hypers, **switches, "sketch": sketch}
+    return {
+        "opt": group.rule.__name__,
+        **group.hypers,
+        **switches,
+        "sketch": sketch,
+        **vars(group.precision),
+    }
 
 
 def _name_of(value: Any) -> str:

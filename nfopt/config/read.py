@@ -10,6 +10,7 @@ from typing import Any
 from nfopt.config import files
 from nfopt.errors import NfoptError, located, suggest
 from nfopt.hypers import declared
+from nfopt.interop.names import OptaxSchedule, is_optax_name
 from nfopt.optimizer import Hybrid, Optimizer
 from nfopt.params import group_name
 from nfopt.registry import RULES, WRAPPERS, by_name, find_rule
@@ -54,8 +55,12 @@ def _plain(node: Any, depth: int = 0) -> Any:
     if depth > files.MOST_LEVELS:
         raise NfoptError(files.TOO_DEEP)
     if hasattr(node, "items") and hasattr(node, "keys"):
-        return {key: x if key == "params" else _plain(x, depth + 1) for key, x in node.items()}
-    if isinstance(node, Sequence) and not isinstance(node, str | bytes):
+        return {
+            key: x if key in ("params", "mask") else _plain(x, depth + 1) for key, x in node.items()
+        }
+    if isinstance(node, Sequence) and not (
+        isinstance(node, str | bytes) or hasattr(node, "_fields")
+    ):
         return [_plain(item, depth + 1) for item in node]
     return node
 
@@ -157,8 +162,16 @@ def _scalar(value: Any) -> Any:
     return _WORDS.get(value.lower(), value)
 
 
+def _optax_argument(key: str, value: Any) -> Any:
+    value = _value(key, value)
+    # Some take a mapping from step numbers, which JSON and TOML spell as text.
+    return {_scalar(k): _scalar(x) for k, x in value.items()} if isinstance(value, dict) else value
+
+
 def _schedule(config: dict[str, Any]) -> Any:
     name = config.pop("schedule")
+    if is_optax_name(name):
+        return OptaxSchedule(name, {key: _optax_argument(key, x) for key, x in config.items()})
     cls = by_name(str(name), SCHEDULES)
     if cls is None:
         raise NfoptError(f"Unknown schedule {name!r}. {suggest(name, SCHEDULES)}")

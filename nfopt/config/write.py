@@ -8,6 +8,7 @@ import jax
 
 from nfopt.errors import NfoptError
 from nfopt.hypers import is_number
+from nfopt.interop.names import OptaxSchedule
 from nfopt.params import group_name
 from nfopt.plan import DEFAULT, Group, Layer, Plan
 from nfopt.registry import RULES, WRAPPERS
@@ -62,17 +63,22 @@ def _treatment(group: Group) -> dict[str, Any]:
 def _rule(rule: type[Rule] | None) -> Any:
     if rule is None:
         return "Hybrid"
-    return rule.__name__ if RULES.get(rule.__name__) is rule else rule
+    name = rule.__name__ if RULES.get(rule.__name__) is rule else vars(rule).get("_config_name")
+    return name or rule
 
 
 def as_data(value: Any) -> Any:
     """`value` in dicts, lists and Python numbers, as far as it can be."""
     if isinstance(value, Mapping):
         return {key: as_data(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
+    if type(value) in (list, tuple):
         return [as_data(item) for item in value]
+    if isinstance(value, OptaxSchedule):
+        return {"schedule": value.name, **as_data(value.arguments)}
     if type(value) in SCHEDULES.values():
         return {"schedule": type(value).__name__, **as_data(vars(value))}
-    if hasattr(value, "item") and not isinstance(value, jax.core.Tracer):
-        return value.item() if is_number(value) or value.dtype == bool else value
+    if hasattr(value, "item") and not isinstance(value, jax.core.Tracer | type):
+        return (
+            value.item() if is_number(value) or (value.shape, value.dtype) == ((), bool) else value
+        )
     return value

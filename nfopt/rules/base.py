@@ -10,6 +10,8 @@ import jax.numpy as jnp
 from nfopt.hypers import Scalar
 
 Buffers = dict[str, jax.Array]
+JointState = dict[str, Buffers]  # by path, and under GROUP what belongs to no one parameter
+GROUP = "_nfopt"  # which no path can be
 
 
 class Rule(abc.ABC):
@@ -22,10 +24,12 @@ class Rule(abc.ABC):
     Attributes:
         non_negative: The names of the buffers that never go below zero.
         rowwise: Whether a row's update depends on that row alone.
+        full_precision: The buffers that a group's one `state_dtype` leaves alone.
     """
 
     non_negative: ClassVar[tuple[str, ...]] = ()
     rowwise: ClassVar[bool] = False
+    full_precision: ClassVar[tuple[str, ...]] = ()
 
     # True where `_init_at` reads the path, so that equal shapes cannot share its result.
     _reads_path: ClassVar[bool] = False
@@ -50,6 +54,25 @@ class Rule(abc.ABC):
 
     def _init_at(self, path: str, param: jax.Array, given: Mapping[str, Any]) -> Buffers:
         return self.init(param)
+
+
+class JointRule(Rule):
+    """Works out the moves of a whole group at once. Each then arrives in place of a gradient."""
+
+    @abc.abstractmethod
+    def init_all(self, params: Mapping[str, jax.Array], keys: Mapping[str, Any]) -> JointState:
+        """The state before the first update. `keys` has each path's keys in the tree."""
+
+    @abc.abstractmethod
+    def update_all(
+        self, params: Any, grads: Any, state: JointState, keys: Mapping[str, Any]
+    ) -> tuple[Mapping[str, jax.Array], JointState]:
+        """What to add to each parameter, and the new state."""
+
+    def update(
+        self, param: jax.Array, grad: jax.Array, buffers: Buffers, t: jax.Array
+    ) -> tuple[jax.Array, Buffers]:
+        return param + grad, buffers
 
 
 def decayed(grad: jax.Array, param: jax.Array, weight_decay: Scalar | None) -> jax.Array:

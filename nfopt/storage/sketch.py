@@ -5,7 +5,7 @@ ICML 2019. A sketch is an array of shape `(depth, width, *row_shape)`: `depth` h
 """
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from nfopt import hypers
 from nfopt.errors import NfoptError
 from nfopt.hypers import hyper
+from nfopt.storage.hashing import mix
 from nfopt.storage.rows import Rows
 
 
@@ -54,6 +55,9 @@ class Sketch:
                 raise NfoptError("buffers is empty. Name some, or leave it out to sketch all.")
         return cls(**hypers.evaluate(cls, hypers.with_defaults(cls, given), 0))
 
+    def names(self, buffers: Collection[str]) -> Collection[str]:
+        return buffers if self.buffers is None else self.buffers
+
     def width(self, rows: int) -> int:
         return max(1, round(self.size * rows / self.depth))
 
@@ -71,11 +75,11 @@ class Cells:
         # most one table: no single row can spoil another's median or minimum.
         width = jnp.uint32(self.width)
         block = ids // width
-        turn = table * (block % width) + _mix(block // width, table) % width
+        turn = table * (block % width) + mix(block // width, table) % width
         buckets = ((ids % width + turn) % width).astype(jnp.int32)
         self.real = rows.ids < rows.shape[0]
         self.buckets = jnp.where(self.real[None], buckets, self.width)  # padding falls outside
-        self.bits = _mix(ids, table + jnp.uint32(self.depth)) & 1
+        self.bits = mix(ids, table + jnp.uint32(self.depth)) & 1
 
     def expand(self, per_row: jax.Array) -> jax.Array:
         return per_row.reshape(per_row.shape + self.trailing)
@@ -93,14 +97,6 @@ class Cells:
         """For each cell, the number of touched rows in its bucket."""
         counts = self.of(jnp.zeros((self.depth, self.width), dtype)).add(1, mode="drop")
         return self.expand(jnp.maximum(self.read(counts), 1))
-
-
-def _mix(x: jax.Array, seed: jax.Array) -> jax.Array:
-    """A 32-bit hash, with the constants of MurmurHash3's finalizer. Saved sketches depend on it."""
-    x = x + (seed + 1) * jnp.uint32(0x9E3779B9)
-    x = (x ^ (x >> 16)) * jnp.uint32(0x85EBCA6B)
-    x = (x ^ (x >> 13)) * jnp.uint32(0xC2B2AE35)
-    return x ^ (x >> 16)
 
 
 class CountSketch:

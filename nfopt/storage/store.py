@@ -7,43 +7,63 @@ import jax
 import jax.numpy as jnp
 
 from nfopt.errors import NfoptError, suggest
+from nfopt.storage.precision import Format, Int8
 from nfopt.storage.rows import Rows
 from nfopt.storage.sketch import Cells, CountMinSketch, CountSketch, Sketch
 
 Arrays = dict[str, Any]
+RandomBits = Callable[[str, tuple[int, ...]], jax.Array]
+Apply = Callable[[Arrays], tuple[Any, Arrays]]  # the rule: buffers -> (a result, new buffers)
 EXACT, ERROR = "_exact", "_error"  # the endings of the names that `track_error` adds
 
 
 class Store:
-    """Keeps buffers as they are. An update reads and writes the touched rows."""
+    """Keeps each buffer in its format. An update reads and writes the touched rows."""
 
-    def __init__(self, names: Collection[str]) -> None:
-        self.names = names
+    def __init__(self, formats: Mapping[str, Format]) -> None:
+        self.formats = formats
 
     def init(self, buffers: Arrays) -> Arrays:
-        return buffers
+        # Half-way bits round to nearest.
+        return self._encode(buffers, lambda name, shape: jnp.full(shape, 2**31, jnp.uint32))
 
     def update(
-        self, entry: Arrays, rows: Rows, t: jax.Array, rule: Callable[[Arrays], tuple[Any, Arrays]]
+        self, entry: Arrays, rows: Rows, t: jax.Array, bits: RandomBits, apply: Apply
     ) -> tuple[Any, Arrays]:
-        """Calls `rule(buffers)`, and returns its first result and the changed part of `entry`."""
-        stored = {name: entry[name] for name in self.names}
-        result, buffers = rule(jax.tree.map(rows.take, stored))
-        return result, jax.tree.map(rows.put, stored, buffers)
+        """The first result of `apply(buffers)`, and the changed part of `entry`."""
+        result, buffers = apply(self._read_rows(entry, rows))
+        return result, self._write_rows(entry, rows, buffers, bits)
+
+    def _encode(self, buffers: Arrays, bits: RandomBits) -> Arrays:
+        encoded = (form.encode(buffers[name], bits) for name, form in self.formats.items())
+        return {key: array for arrays in encoded for key, array in arrays.items()}
+
+    def _read_rows(self, entry: Arrays, rows: Rows) -> Arrays:
+        buffers = {}
+        for name, form in self.formats.items():
+            if isinstance(form, Int8) and rows.indices is not None and len(rows.shape) == 1:
+                raise NfoptError("int8 blocks span a vector's rows, so it takes no SparseGrad.")
+            buffers[name] = form.decode({k: jax.tree.map(rows.take, entry[k]) for k in form.keys})
+        return buffers
+
+    def _write_rows(self, entry: Arrays, rows: Rows, buffers: Arrays, bits: RandomBits) -> Arrays:
+        encoded = self._encode(buffers, bits)
+        return jax.tree.map(rows.put, {key: entry[key] for key in encoded}, encoded)
 
 
 class SketchStore(Store):
-    """Keeps some buffers in sketches, and the rest as they are."""
+    """Keeps some buffers in sketches, and the rest in their formats."""
 
     def __init__(
         self,
+        formats: Mapping[str, Format],
         sketch: Sketch,
         first_row: Mapping[str, jax.Array],
         non_negative: Collection[str],
         bound: Callable[[Arrays], Arrays],
     ) -> None:
         """`first_row` has the initial buffers of a table with one row. The rest is the rule's."""
-        sketched = list(first_row) if sketch.buffers is None else sketch.buffers
+        sketched = sketch.names(first_row)
         if not first_row:
             raise NfoptError("The rule keeps no buffer here, so there is nothing to sketch.")
         for name in sketched:
@@ -53,14 +73,14 @@ class SketchStore(Store):
                 raise NfoptError(f"The buffer {name!r} has no rows. Leave it out of buffers.")
         if sketch.clean_every and not set(sketched) & set(non_negative):
             raise NfoptError("clean_every is for non-negative buffers, and none is sketched.")
-        super().__init__([name for name in first_row if name not in sketched])
+        super().__init__(formats)
         self.sketch, self.first_row, self.bound = sketch, first_row, bound
         self.kinds: dict[str, Any] = {
             name: CountMinSketch if name in non_negative else CountSketch for name in sketched
         }
 
     def init(self, buffers: Arrays) -> Arrays:
-        entry = dict(buffers)
+        entry = super().init(buffers)
         for name, kind in self.kinds.items():
             rows, *row_shape = buffers[name].shape
             shape = (self.sketch.depth, self.sketch.width(rows), *row_shape)
@@ -71,19 +91,19 @@ class SketchStore(Store):
         return entry
 
     def update(
-        self, entry: Arrays, rows: Rows, t: jax.Array, rule: Callable[[Arrays], tuple[Any, Arrays]]
+        self, entry: Arrays, rows: Rows, t: jax.Array, bits: RandomBits, apply: Apply
     ) -> tuple[Any, Arrays]:
         cells = Cells(self.sketch, rows)
         sketches = {name: self._cleaned(name, entry[name], t) for name in self.kinds}
-        plain = {name: rows.take(entry[name]) for name in self.names}
+        plain = self._read_rows(entry, rows)
         old = self.bound({**plain, **self._read(sketches, cells)})
-        result, new = rule(old)
-        changed = {name: rows.put(entry[name], new[name]) for name in self.names}
+        result, new = apply(old)
+        changed = self._write_rows(entry, rows, new, bits)
         for name, kind in self.kinds.items():
             changed[name] = kind.write(sketches[name], cells, old[name], new[name])
 
         if self.sketch.track_error:
-            _, exact = rule(
+            _, exact = apply(
                 {**plain, **{name: rows.take(entry[name + EXACT]) for name in self.kinds}}
             )
             for name, estimate in self._read(changed, cells).items():

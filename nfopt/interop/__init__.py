@@ -1,0 +1,1 @@
+"""Working with optax, which is imported only when it is used."""

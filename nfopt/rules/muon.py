@@ -1,0 +1,91 @@
+from dataclasses import dataclass
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+
+from nfopt.errors import NfoptError
+from nfopt.hypers import Scalar, hyper
+from nfopt.registry import register
+from nfopt.rules.base import Buffers, Rule
+from nfopt.rules.matrices import matrix_shape
+
+
+@register
+@dataclass(frozen=True)
+class Muon(Rule):
+    """Momentum, orthogonalized by Newton-Schulz iteration. For hidden matrices only.
+
+        m <- momentum * m + (1 - momentum) * g
+        d = orthogonalize(momentum * m + (1 - momentum) * g)     or of m, without Nesterov
+        p <- p * (1 - lr * weight_decay) - lr * s * d
+
+    Give embeddings, the output layer and all vectors to AdamW. A vector here is an error.
+
+    Jordan et al., "Muon: An optimizer for hidden layers in neural networks", 2024. Liu et al.,
+    "Muon is Scalable for LLM Training", 2025. PyTorch iterates in bfloat16, and this in float32.
+
+    Args:
+        lr: The learning rate.
+        momentum: The decay of m.
+        weight_decay: Decoupled weight decay, or `None`.
+        nesterov: Whether to look one momentum step ahead.
+        scale: `"original"` has s = sqrt(max(1, outputs / inputs)). `"match_adamw"` has
+            s = 0.2 * sqrt(max(inputs, outputs)), so that AdamW's rate and decay carry over.
+        ns_steps: The number of Newton-Schulz steps.
+        eps: The least norm by which the momentum is divided.
+        stack_axes: The number of leading axes that index separate layers. By default 1 for rank 3
+            and else 0; so give 0 for the kernel of a 1-D convolution.
+    """
+
+    lr: Scalar = hyper(within="[0, inf)")
+    momentum: Scalar = hyper(0.95, "[0, 1)")
+    weight_decay: Scalar | None = hyper(None, "[0, inf)")
+    nesterov: bool | None = True
+    scale: Literal["original", "match_adamw"] = "original"
+    ns_steps: int = hyper(5, "[1, 100]")
+    eps: Scalar = hyper(1e-7, "(0, inf)")
+    stack_axes: int | None = hyper(None, "[0, inf)")
+
+    def _shape(self, param: jax.Array) -> tuple[int, ...]:
+        shape = matrix_shape(param.shape, self.stack_axes)
+        if shape is None:
+            group = f"{{max_ndim: {(self.stack_axes or 0) + 1}, opt: AdamW, lr: 1e-3}}"
+            raise NfoptError(
+                f"Muon is for matrices, and this has shape {param.shape}. Add a group for such "
+                f"parameters before this one: {group}."
+            )
+        return shape
+
+    def init(self, param: jax.Array) -> Buffers:
+        self._shape(param)
+        return {"momentum": jnp.zeros_like(param)}
+
+    def update(
+        self, param: jax.Array, grad: jax.Array, buffers: Buffers, t: jax.Array
+    ) -> tuple[jax.Array, Buffers]:
+        m = self.momentum * buffers["momentum"] + (1 - self.momentum) * grad
+        d = self.momentum * m + (1 - self.momentum) * grad if self.nesterov else m
+        *_, inputs, outputs = shape = self._shape(param)
+        d = orthogonalize(d.reshape(shape), self.ns_steps, self.eps).reshape(param.shape)
+        if self.scale == "original":
+            s = max(1, outputs / max(inputs, 1)) ** 0.5
+        else:
+            s = 0.2 * max(inputs, outputs) ** 0.5
+        if self.weight_decay is not None:
+            param = param * (1 - self.lr * self.weight_decay)
+        return param - self.lr * s * d, {"momentum": m}
+
+
+def orthogonalize(x: jax.Array, steps: int, eps: Scalar) -> jax.Array:
+    """Moves the singular values of each matrix close to 1, and keeps its singular vectors."""
+    a, b, c = 3.4445, -4.7750, 2.0315
+    is_tall = x.shape[-2] > x.shape[-1]
+
+    def iterate(_: int, x: jax.Array) -> jax.Array:
+        gram = x.mT @ x if is_tall else x @ x.mT  # the smaller of the two
+        polynomial = b * gram + c * (gram @ gram)
+        return a * x + (x @ polynomial if is_tall else polynomial @ x)
+
+    norm = jnp.sqrt(jnp.sum(x * x, axis=(-2, -1), keepdims=True))
+    return jax.lax.fori_loop(0, steps, iterate, x / jnp.maximum(norm, eps))

@@ -1,0 +1,34 @@
+"""Hashes and random bits that need no state. Saved runs depend on their exact values."""
+
+import math
+import zlib
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from nfopt.storage.rows import Rows
+
+
+def mix(x: jax.Array, seed: Any) -> jax.Array:
+    """A 32-bit hash, with the constants of MurmurHash3's finalizer."""
+    x = x + (seed + 1) * jnp.uint32(0x9E3779B9)
+    x = (x ^ (x >> 16)) * jnp.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * jnp.uint32(0xC2B2AE35)
+    return x ^ (x >> 16)
+
+
+def seed_of(text: str) -> np.uint32:
+    return np.uint32(zlib.crc32(text.encode()))
+
+
+def random_bits(seed: jax.Array, name: str, rows: Rows, shape: tuple[int, ...]) -> jax.Array:
+    """32 bits for each element, from its place in the whole array, however that is sharded."""
+    place = jnp.zeros(shape, jnp.uint32)
+    for axis in range(len(shape)):
+        index = jax.lax.broadcasted_iota(jnp.uint32, shape, axis)
+        if axis == 0 and rows.indices is not None and shape[:1] == rows.indices.shape:
+            index = rows.ids.astype(jnp.uint32).reshape(shape[:1] + (1,) * (len(shape) - 1))
+        place = place + index * np.uint32(math.prod(shape[axis + 1 :]) % 2**32)
+    return mix(place, mix(seed ^ seed_of(name), 0))

@@ -1,0 +1,190 @@
+"""Buffers in bfloat16 or int8, and small updates to 16-bit parameters.
+
+Rounded to nearest, a slow moving average stalls: in bfloat16, Adam's v stops at a quarter of its
+value. So all of these round stochastically, which is right on average.
+"""
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+
+from nfopt.errors import NfoptError, located, suggest
+from nfopt.hypers import Hyper
+
+Arrays = dict[str, jax.Array]
+
+COMPENSATION = "compensation"
+SCALE = "_scale"  # the ending of the name of an int8 buffer's scales
+BLOCK = 256
+_DTYPES = Hyper(kind="static", choices=("float32", "bfloat16", "int8"))
+_ROUNDINGS = Hyper(kind="static", choices=("compensated", "stochastic", "nearest"))
+
+
+@dataclass(frozen=True)
+class Precision:
+    """A group's `state_dtype` and `rounding`."""
+
+    state_dtype: str | Mapping[str, str] = "float32"
+    rounding: str = "compensated"
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> Self:
+        dtype, rounding = given.get("state_dtype"), given.get("rounding")
+        rounding = cls.rounding if rounding is None else rounding
+        _ROUNDINGS.check("rounding", rounding)
+        if isinstance(dtype, Mapping):
+            return cls({name: _dtype_name(value) for name, value in dtype.items()}, rounding)
+        return cls(cls.state_dtype if dtype is None else _dtype_name(dtype), rounding)
+
+    def changes(self) -> dict[str, Any]:
+        """The settings that are not the defaults."""
+        return {name: x for name, x in vars(self).items() if x != getattr(Precision, name)}
+
+    def compensates(self, param: Any) -> bool:
+        return self.rounding == "compensated" and param.dtype.itemsize == 2
+
+    def formats(
+        self, buffers: Mapping[str, Any], non_negative: Collection[str], exempt: Collection[str]
+    ) -> dict[str, "Format"]:
+        """The format of each buffer. One dtype for the group leaves the `exempt` ones alone."""
+        floats = [
+            name
+            for name, x in buffers.items()
+            if hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.floating)
+        ]
+        if isinstance(self.state_dtype, str):
+            wanted = {n: self.state_dtype for n in floats if n not in exempt}
+        else:
+            wanted = dict(self.state_dtype)
+        with located("state_dtype"):
+            for name in wanted.keys() - set(floats):
+                raise NfoptError(f"There is no buffer {name!r} to narrow. {suggest(name, floats)}")
+        kinds = {"float32": Format, "bfloat16": BFloat16, "int8": Int8}
+        return {n: kinds[wanted.get(n, "float32")](n, n not in non_negative) for n in buffers}
+
+
+def _dtype_name(dtype: Any) -> str:
+    name = dtype.lower() if isinstance(dtype, str) else getattr(dtype, "__name__", str(dtype))
+    _DTYPES.check("state_dtype", name)
+    return name
+
+
+@dataclass(frozen=True)
+class Format:
+    """Keeps a buffer as it is."""
+
+    name: str
+    signed: bool
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return (self.name,)
+
+    def encode(self, value: Any, random_bits: Any) -> Arrays:
+        """`random_bits(name, shape)` gives 32 for each element."""
+        return {self.name: value}
+
+    def decode(self, stored: Arrays) -> Any:
+        return stored[self.name]
+
+
+class BFloat16(Format):
+    def encode(self, value: Any, random_bits: Any) -> Arrays:
+        bits = random_bits(self.name, value.shape)
+        return {self.name: round_stochastically(value, jnp.bfloat16, bits)}
+
+    def decode(self, stored: Arrays) -> Any:
+        return stored[self.name].astype(jnp.float32)
+
+
+class Int8(Format):
+    """Floats with three mantissa bits, counted down from the largest in their block.
+
+    A magnitude's *level* is the top 11 bits of its float32. A block's scale is its highest level,
+    so a new scale never moves a value off the grid. The codes reach 16 octaves down for a signed
+    buffer, below which it is 0. They reach 32 for a non-negative one, below which it rounds up:
+    a denominator must not vanish.
+    """
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return (self.name, self.name + SCALE)
+
+    @property
+    def _top(self) -> int:
+        return 127 if self.signed else 255
+
+    def encode(self, value: Any, random_bits: Any) -> Arrays:
+        size = _bits(jnp.abs(value.astype(jnp.float32)))
+        level = ((size + (random_bits(self.name, value.shape) >> 12)) >> 20).astype(jnp.int32)
+        level = jnp.minimum(level, 2047)  # still NaN
+        scale = _block_max(level)
+        code = level - _spread(scale, level.shape) + self._top
+        code = jnp.where(level > 0, jnp.maximum(code, 0 if self.signed else 1), 0)
+        code = jnp.where(value < 0, -code, code) if self.signed else code - 128
+        return {self.name: code.astype(jnp.int8), self.name + SCALE: scale.astype(jnp.int16)}
+
+    def decode(self, stored: Arrays) -> Any:
+        code = stored[self.name].astype(jnp.int32) + (0 if self.signed else 128)
+        scale = _spread(stored[self.name + SCALE].astype(jnp.int32), code.shape)
+        level = jnp.where(code == 0, 0, jnp.abs(code) + scale - self._top)
+        size = jax.lax.bitcast_convert_type(level << 20, jnp.float32)
+        return jnp.where(code < 0, -size, size)
+
+
+def _lines(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The shape whose last axis is cut into blocks. A block never spans two rows of a table."""
+    if len(shape) > 2 and shape[-1] < BLOCK // 4:
+        return (shape[0], math.prod(shape[1:]))
+    return shape or (1,)
+
+
+def _blocks(length: int) -> tuple[int, int]:
+    """The number of blocks in a line, and their length."""
+    count = max(1, math.ceil(length / BLOCK))
+    return count, math.ceil(length / count)
+
+
+def _block_max(level: jax.Array) -> jax.Array:
+    *lead, length = lines = _lines(level.shape)
+    count, size = _blocks(length)
+    padded = jnp.pad(level.reshape(lines), [(0, 0)] * len(lead) + [(0, count * size - length)])
+    return jnp.max(padded.reshape(*lead, count, size), axis=-1, initial=0)
+
+
+def _spread(scale: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    length = _lines(shape)[-1]
+    return jnp.repeat(scale, _blocks(length)[1], axis=-1)[..., :length].reshape(shape)
+
+
+def _bits(x: jax.Array) -> jax.Array:
+    return jax.lax.bitcast_convert_type(x, jnp.uint32)
+
+
+def round_stochastically(value: jax.Array, dtype: Any, bits: jax.Array) -> jax.Array:
+    """To one of its two neighbours in a 16-bit dtype, the nearer the likelier."""
+    value, info = value.astype(jnp.float32), jnp.finfo(dtype)
+    dropped = 23 - info.nmant
+    noisy = (_bits(value) + (bits >> (32 - dropped))) >> dropped << dropped
+    rounded = jax.lax.bitcast_convert_type(noisy, jnp.float32)
+    if info.minexp > -126:  # float16's subnormals are evenly spaced, and normal in float32
+        unit, share = float(info.smallest_subnormal), (bits >> 20).astype(jnp.float32) / 4096
+        small = jnp.abs(value) < float(info.smallest_normal)
+        rounded = jnp.where(small, jnp.floor(value / unit + share) * unit, rounded)
+    return jnp.where(jnp.isfinite(value), rounded, value).astype(dtype)
+
+
+def round_to_nearest(value: jax.Array, dtype: Any) -> tuple[jax.Array, jax.Array]:
+    """The value in a 16-bit dtype, and what that leaves over."""
+    info = jnp.finfo(dtype)
+    # Not a cast there and back, which XLA may drop as excess precision.
+    near = jax.lax.reduce_precision(value, info.nexp, info.nmant)
+    if info.minexp > -126:
+        unit = float(info.smallest_subnormal)
+        small = jnp.abs(value) < float(info.smallest_normal)
+        near = jnp.where(small, jnp.round(value / unit) * unit, near)
+    return near.astype(dtype), value - near
