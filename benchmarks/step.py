@@ -22,12 +22,19 @@ class Row(Pair):
     """An update, and nfopt's targets for it."""
 
     min_speedup: float
-    max_temp_share: float = 0.02  # of the params' size
+    max_temp_share: float | None = 0.02  # of the params' size
 
 
 # Weight decay is large, so that the check would notice a peer that left it out.
 NESTEROV = {"lr": 0.1, "momentum": 0.9, "nesterov": True, "weight_decay": 0.01}
 OPTAX_NESTEROV = (optax.add_decayed_weights(0.01), optax.sgd(0.1, momentum=0.9, nesterov=True))
+
+
+def as_matrix(param: jax.Array) -> optax.contrib.MuonDimensionNumbers | None:
+    """By default, optax gives conv kernels to Adam."""
+    inputs = tuple(range(param.ndim - 1))
+    return optax.contrib.MuonDimensionNumbers(inputs, param.ndim - 1) if inputs else None
+
 
 ROWS = {
     "sgd": Row(
@@ -49,6 +56,18 @@ ROWS = {
         ADAMW.config | {"eps": 1e-3, "clip_norm": 0.5},
         optax.chain(optax.clip_by_global_norm(0.5), optax.adamw(0.01, eps=1e-3, weight_decay=0.1)),
         min_speedup=2,
+    ),
+    "muon": Row(
+        "Muon on matrices and kernels",
+        {"opt": "Muon", "lr": 0.02, "groups": [{"max_ndim": 1, **ADAMW.config}]},
+        optax.contrib.muon(
+            0.02,
+            muon_weight_dimension_numbers=lambda params: jax.tree.map(as_matrix, params),
+            adam_learning_rate=0.01,
+            adam_weight_decay=0.1,
+        ),
+        min_speedup=1,
+        max_temp_share=None,
     ),
 }
 
@@ -81,8 +100,14 @@ COLUMNS: dict[str, Callable[[Result], str]] = {
         r.model, f"at least {r.row.min_speedup}", r.speedup.median >= r.row.min_speedup
     ),
     "Temporary memory": lambda r: r.both(lambda cost: f"{cost.temp_share:.1%}"),
-    "Memory target": lambda r: verdict(
-        r.model, f"at most {r.row.max_temp_share:.0%}", r.ours.temp_share <= r.row.max_temp_share
+    "Memory target": lambda r: (
+        verdict(
+            r.model,
+            f"at most {r.row.max_temp_share:.0%}",
+            r.ours.temp_share <= r.row.max_temp_share,
+        )
+        if r.row.max_temp_share
+        else "none"
     ),
     "Compile, s": lambda r: r.both(lambda cost: f"{cost.compile_seconds:.1f}"),
 }

@@ -9,7 +9,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import train_models
-from test_contract import all_on, quartic_gradients, wrapper_settings
+from test_contract import NARROW, OPTAX, all_on, quartic_gradients, wrapper_settings
 
 import nfopt
 from nfopt.registry import RULES, WRAPPERS
@@ -67,7 +67,9 @@ class WithTrainStep:
 
 
 RUNS = {
-    "dense": lambda: ByHand({rule: all_on(rule) for rule in RULES}, LOOKAHEAD),
+    "dense": lambda: ByHand(
+        {rule: all_on(rule) for rule in RULES} | {"narrow": NARROW, "optax": OPTAX}, LOOKAHEAD
+    ),
     "sparse": lambda: ByHand(
         {f"sparse_{rule}": all_on(rule) for rule in ROWWISE}
         | {"sparse_sketch": all_on("Adam") | {"sketch": SKETCH | {"track_error": True}}},

@@ -47,7 +47,8 @@ def numbers_on(rule):
 
 def all_on(rule):
     lr = {"schedule": "CosineDecay", "min_val": 0.1, "max_val": 0.3, "num_steps": 3}
-    return numbers_on(rule) | dict.fromkeys(of_kind(rule, "flag"), True) | {"lr": lr}
+    often = {name: 2 for name in of_kind(rule, "whole") if name.endswith("frequency")}
+    return numbers_on(rule) | dict.fromkeys(of_kind(rule, "flag"), True) | often | {"lr": lr}
 
 
 def all_off(rule):
@@ -112,9 +113,20 @@ def with_sketched_matrices(config):
     return config | {"groups": [{"min_ndim": 2, "sketch": sketch}]}
 
 
+def rule_case(rule):
+    if rule == "Muon":  # which refuses vectors
+        return Case(rule, all_on(rule) | {"groups": [{"max_ndim": 1, **all_on("SGD")}]})
+    return Case(rule, with_biases(all_on(rule), all_off(rule)))
+
+
+NARROW = all_on("Adam") | {"state_dtype": {"exp_avg": "bfloat16", "exp_avg_sq": "int8"}}
+OPTAX = {"opt": "optax.sgd", "lr": all_on("SGD")["lr"], "momentum": 0.5, "nesterov": True}
+
 # A rule has all its features on for the weights and all off for the biases, in one compilation.
 CASES = [
-    *(Case(rule, with_biases(all_on(rule), all_off(rule))) for rule in RULES),
+    *map(rule_case, RULES),
+    Case("narrow", NARROW),
+    Case("optax", with_biases(OPTAX, {"momentum": None})),
     Case("hybrid", with_biases(all_on("SGD"), all_on("Adam"))),
     Case("sparse", all_on("RMSProp"), sparse=True),
     Case("sketched", with_sketched_matrices(all_on("Adam")), sparse=True),
@@ -281,6 +293,8 @@ def test_half_precision_params_keep_float32_buffers(case, dtype):
     got, states = train(*case.start(params), params, gradients)
     want, float32_states = eager_result(case)
     chex.assert_trees_all_equal_dtypes(got, params)
+    for entry in states["net/~/linear"].values():
+        assert entry.pop("compensation").dtype == np.float32
     chex.assert_trees_all_equal_dtypes(states, float32_states)
     # Each step rounds the params once, by at most half a unit in the last place.
     rounding = len(GRADIENTS) * float(jnp.finfo(dtype).eps) / 2
@@ -325,7 +339,8 @@ def other_value(hyper, value):
 @pytest.mark.parametrize("rule", RULES)
 def test_every_hyperparameter_changes_some_result(rule):
     """Copies of one matrix get the same gradients, each in a group that changes one setting."""
-    config, hypers = numbers_on(rule), declared(RULES[rule])
+    config, hypers = numbers_on(rule), dict(declared(RULES[rule]))
+    hypers.pop("stack_axes", None)  # needs more axes than a matrix has: see test_matrix_rules.py
     groups = [
         {"match": name, name: other_value(hyper, config.get(name, hyper.default))}
         for name, hyper in hypers.items()

@@ -25,7 +25,7 @@ LR = {"schedule": "CosineDecay", "min_val": 0, "max_val": 0.1, "num_steps": 100}
 
 def configs():
     """Each rule with all its numbers on, under each setting of its flags."""
-    for rule in RULES:
+    for rule in sorted(RULES.keys() - {"Muon", "SOAP"}):  # Matrix products need temporaries.
         flags = of_kind(rule, "flag")
         for values in itertools.product([False, True], repeat=len(flags)):
             config = numbers_on(rule) | dict(zip(flags, values, strict=True)) | {"lr": LR}

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from test_contract import all_on, wrapped
+from test_contract import NARROW, OPTAX, all_on, wrapped
 from train_models import RNG, assert_close, assert_same, host, make_batch, noisy, start, variables
 
 import nfopt
@@ -100,8 +100,11 @@ class Problem:
 
 
 SKETCHED = {**all_on("Adam"), "sketch": {"size": 0.75, "clean_every": 2, "track_error": True}}
+# A long side has a null space at first, in which rounding picks SOAP's basis.
+GROUPS = {rule: all_on(rule) for rule in RULES} | {"narrow": NARROW, "optax": OPTAX}
+GROUPS["SOAP"]["max_precond_dim"] = min(SHAPE)
 PROBLEMS = {
-    "every_rule": Problem({rule: all_on(rule) for rule in RULES}, WRAPPERS),
+    "every_rule": Problem(GROUPS, WRAPPERS),
     "tables": Problem(
         {"by_rows": SKETCHED, "by_columns": SKETCHED, "by_both": all_on("SGD")},
         [key for key in WRAPPERS if key != "accumulate"],

@@ -91,7 +91,38 @@ def record_sparse():
     return {"torch": torch.__version__, **inputs, "cases": cases}
 
 
+def record_muon():
+    """In PyTorch's layout a weight is (outputs, inputs). The file has Haiku's, the transpose."""
+    import torch
+
+    rng = np.random.default_rng(0)
+    shapes = {"tall": (12, 5), "wide": (4, 9)}
+    start, *gradients = (
+        {key: rng.normal(size=shape).round(3) for key, shape in shapes.items()} for _ in range(5)
+    )
+    cases = []
+    for scale, name, nesterov in [
+        ("original",) * 2 + (True,),
+        ("match_adamw", "match_rms_adamw", False),
+    ]:
+        keywords = {"lr": 0.1, "weight_decay": 0.1, "momentum": 0.9, "nesterov": nesterov}
+        params = {key: torch.tensor(value.T.copy()) for key, value in start.items()}
+        optimizer = torch.optim.Muon(params.values(), adjust_lr_fn=name, **keywords)
+        for grads in gradients:
+            for key, param in params.items():
+                param.grad = torch.tensor(grads[key].T.copy())
+            optimizer.step()
+        final = {key: param.T for key, param in params.items()}
+        cases.append({"config": {"opt": "Muon", "scale": scale, **keywords}, "final": final})
+    return {"torch": torch.__version__, "params": start, "grads": gradients, "cases": cases}
+
+
 if __name__ == "__main__":
-    for file, results in {"torch.json": record(), "torch_sparse.json": record_sparse()}.items():
+    files = {
+        "torch.json": record,
+        "torch_sparse.json": record_sparse,
+        "torch_muon.json": record_muon,
+    }
+    for file, results in ((file, make()) for file, make in files.items()):
         text = json.dumps(results, default=lambda array: array.tolist())
         Path(__file__).with_name(file).write_text(text + "\n")
