@@ -1,5 +1,6 @@
 """Pytrees as flat dicts keyed by path, and back."""
 
+import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -27,6 +28,8 @@ class Flat:
     def of(cls, tree: PyTree) -> Self:
         pairs, treedef = jax.tree_util.tree_flatten_with_path(tree, is_leaf=_is_leaf)
         keys = [tuple(map(key_name, key_path)) for key_path, _ in pairs]
+        if any(leaf_keys[-1:] == ("value",) for leaf_keys in keys):
+            keys = _without_variables(tree, keys)
         leaves: dict[str, Any] = {}
         for leaf_keys, (_, leaf) in zip(keys, pairs, strict=True):
             path = "/".join(leaf_keys)
@@ -45,6 +48,15 @@ class Flat:
 
 def _is_leaf(node: object) -> bool:
     return node is None or is_sparse(node)
+
+
+def _without_variables(tree: PyTree, keys: list[Keys]) -> list[Keys]:
+    """Flax NNX passes a tree now with its `Variable` boxes and now without, so paths skip them."""
+    variable = getattr(sys.modules.get("flax.nnx"), "Variable", ())
+    boxed = jax.tree_util.tree_leaves_with_path(
+        tree, lambda x: _is_leaf(x) or isinstance(x, variable)
+    )
+    return [tuple(map(key_name, path)) for path, _ in boxed] if len(boxed) == len(keys) else keys
 
 
 def key_name(key: Any) -> str:

@@ -272,7 +272,10 @@ def test_zero_scalar_empty_and_none_leaves(case):
     for module in ("zero", "other"):
         chex.assert_trees_all_equal(got[module], params[module])
     assert got["scalar"]["w"] != params["scalar"]["w"]
-    assert_same(got["scalar"], jax.tree.map(np.squeeze, got["vector"]))
+    if "state_dtype" in case.config:  # The two paths draw different bits, for 4-bit mantissas.
+        assert_close(got["scalar"], jax.tree.map(np.squeeze, got["vector"]), atol=0.02)
+    else:
+        assert_same(got["scalar"], jax.tree.map(np.squeeze, got["vector"]))
 
 
 @each_case
