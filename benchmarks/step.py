@@ -59,10 +59,11 @@ ROWS = {
     ),
     "muon": Row(
         "Muon on matrices and kernels",
-        {"opt": "Muon", "lr": 0.02, "groups": [{"max_ndim": 1, **ADAMW.config}]},
+        {"opt": "Muon", "lr": 0.02, "nesterov": False, "groups": [{"max_ndim": 1, **ADAMW.config}]},
         optax.contrib.muon(
             0.02,
             muon_weight_dimension_numbers=lambda params: jax.tree.map(as_matrix, params),
+            nesterov=False,  # With it, optax would give the vectors Nesterov Adam.
             adam_learning_rate=0.01,
             adam_weight_decay=0.1,
         ),

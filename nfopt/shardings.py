@@ -109,6 +109,19 @@ def like_input(function: Callable[..., PyTree], like: PyTree, *args: Any) -> PyT
         return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=types)(*args)
 
 
+def keep_replicated(entry: PyTree, param: jax.Array) -> PyTree:
+    """Under jit on Auto axes, holds the buffers that `follow` replicates. XLA might split them."""
+
+    def keep(buffer: jax.Array) -> jax.Array:
+        mesh, shape = jax.typeof(buffer).sharding.mesh, buffer.shape
+        may_follow = shape == param.shape or (len(shape) > 2 and shape[2:] == param.shape[1:])
+        if may_follow or not shape or not mesh.auto_axes or mesh.manual_axes:
+            return buffer
+        return jax.lax.with_sharding_constraint(buffer, NamedSharding(mesh, PartitionSpec()))
+
+    return jax.tree.map(keep, entry)
+
+
 def placed_like(new: PyTree, old: PyTree) -> PyTree:
     """Results of an eager call, moved back if XLA has spread them otherwise than their inputs."""
 

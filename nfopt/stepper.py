@@ -127,4 +127,6 @@ def _step(
         inherited = {name: value for name, value in live.items() if group.takes_from_top(name)}
         changes[group.name] = {**inherited, **changes.get(group.name, {})}
     itr = run.shared["count"] if itr is None else itr
-    return stack.run_stack(plan, layers, run, itr, changes, keywords)
+    run = stack.run_stack(plan, layers, run, itr, changes, keywords)
+    entries = {p: shardings.keep_replicated(x, run.params[p]) for p, x in run.entries.items()}
+    return run.replace(entries=entries)
