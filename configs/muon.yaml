@@ -1,7 +1,7 @@
 # For examples/transformer.py: Muon on the hidden matrices, AdamW on everything else.
 # With `scale: match_adamw`, the two rules take rates of the same size.
 opt: AdamW
-lr: &lr {schedule: WarmupStableDecay, start_val: 0, min_val: 0, max_val: 5e-3, num_steps: 500, warmup_steps: 25, decay_steps: 200}
+lr: &lr {schedule: WarmupStableDecay, start_val: 0, min_val: 0, max_val: 1e-2, num_steps: 500, warmup_steps: 25, decay_steps: 200}
 beta2: 0.95
 weight_decay: 0.1
 groups:

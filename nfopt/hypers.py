@@ -165,7 +165,9 @@ def _declaration(cls: type, field: dataclasses.Field) -> Hyper:
 def is_number(value: Any) -> bool:
     """Whether `value` is one real number, plain or traced. Booleans are not."""
     if isinstance(value, jax.Array | np.ndarray | np.generic):
-        return value.shape == () and jnp.isdtype(value.dtype, ("integral", "real floating"))
+        return value.shape == () and any(
+            jnp.issubdtype(value.dtype, kind) for kind in (jnp.integer, jnp.floating)
+        )
     return isinstance(value, Real) and not isinstance(value, bool)
 
 

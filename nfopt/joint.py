@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from nfopt.dtypes import widen
 from nfopt.errors import located
 from nfopt.hypers import Hypers
+from nfopt.jaxprs import reads_input
 from nfopt.plan import Group, Plan, place
 from nfopt.rules.base import GROUP, JointRule, JointState
 
@@ -62,12 +63,3 @@ def moves(
     for path in moved.keys() & plan.scales.keys():
         moved[path] = moved[path] * jnp.asarray(plan.scales[path], moved[path].dtype)
     return moved, {owner: state[owner] for owner in (GROUP, *moved)}
-
-
-def reads_input(jaxpr: Any) -> list[bool]:
-    """For each result, whether it depends on the values of the arguments."""
-    tainted = {id(var) for var in jaxpr.invars}
-    for eqn in jaxpr.eqns:
-        if any(id(var) in tainted for var in eqn.invars):
-            tainted.update(map(id, eqn.outvars))
-    return [id(var) in tainted for var in jaxpr.outvars]

@@ -11,9 +11,9 @@ from jax.sharding import Mesh, Sharding
 from nfopt import devices, joint, shardings, single
 from nfopt.dtypes import widen
 from nfopt.engine import Entry
-from nfopt.errors import NfoptError, some
+from nfopt.errors import NfoptError, located, some
 from nfopt.params import RESERVED, shape_message
-from nfopt.plan import Group, Plan
+from nfopt.plan import Group, Plan, place
 from nfopt.rules.base import GROUP, JointState
 from nfopt.storage.store import ERROR
 from nfopt.trees import Flat, lookup, nest
@@ -43,6 +43,9 @@ class Layout:
             shapes = {path: plan.trained[path] for path in group.paths}
             state = jax.eval_shape(functools.partial(self._fresh_joint, group), shapes)
             _merge(group, state, self.entries, self.shared)
+        for group in plan.active:
+            with located(place(group)):
+                group.precision.check_applied([self.entries[path] for path in group.paths])
         self.tree = self.join(self.entries, self.shared)
         self._treedef: Any = jax.tree.structure(self.tree)
         self._shapes = [leaf.shape for leaf in jax.tree.leaves(self.tree)]
@@ -105,7 +108,7 @@ class Layout:
                 raise NfoptError("shard_over needs a mesh. Pass mesh=, or params that are on one.")
             shardings.check_axis(mesh, shard_over)
 
-        def place(entry: Entry, param: Any, sharding: Sharding | None) -> Entry:
+        def place_entry(entry: Entry, param: Any, sharding: Sharding | None) -> Entry:
             def place_buffer(buffer: jax.ShapeDtypeStruct) -> Sharding | None:
                 own = shardings.follow(buffer.shape, param, sharding)
                 if mesh is None:
@@ -121,9 +124,9 @@ class Layout:
 
         trained = self.plan.trained
         entries = {
-            p: place(entry, trained[p], of_params.get(p)) for p, entry in self.entries.items()
+            p: place_entry(entry, trained[p], of_params.get(p)) for p, entry in self.entries.items()
         }
-        return self.join(entries, place(self.shared, None, common))
+        return self.join(entries, place_entry(self.shared, None, common))
 
     def fresh(
         self, params: Mapping[str, Any] | None = None, layout: States | None = None
@@ -145,7 +148,10 @@ class Layout:
             treedef = jax.tree.structure(self._single[path])
             return _jit(make, jax.tree.unflatten(treedef, places) if places else None)
 
-        given: Mapping[str, Any] = dict.fromkeys(self.entries) if params is None else params
+        # Zeros stand in for params on Explicit axes, which rules know nothing of. Whatever starts
+        # from the values is made again at the first update.
+        given = dict.fromkeys(self.entries)
+        given.update({p: x for p, x in (params or {}).items() if not shardings.is_explicit(x)})
         entries = {}
         for path, model in self._models.items():
             own_places = {name: places[path][name] for name in self._single[path]}

@@ -62,6 +62,13 @@ def _spread(
         if name not in known:
             others = [group.name for group in groups] if everywhere else []
             raise NfoptError(_why_not(name, rules + wrappers, [*known, *others]))
+        if name == "lr_scale" and (
+            left := [s for s, offer in offers[0].items() if name not in offer]
+        ):
+            raise NfoptError(
+                f"lr_scale cannot reach group {left[0]!r}, which has no lr. Give it to the other "
+                "groups by name."
+            )
         tier = next(tier for tier in offers if any(name in offer for offer in tier.values()))
         for scope, offer in tier.items():
             if name in offer:

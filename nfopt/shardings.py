@@ -94,6 +94,10 @@ def typed_like(new: jax.Array, old: jax.Array) -> jax.Array:
     return jax.sharding.reshard(new, sharding) if sharding.mesh.explicit_axes else new
 
 
+def is_explicit(array: Any) -> bool:
+    return bool(jax.typeof(array).sharding.mesh.explicit_axes)
+
+
 def like_input(function: Callable[..., PyTree], like: PyTree, *args: Any) -> PyTree:
     """`function(*args)` under jit, whose results have the types of `like`.
 

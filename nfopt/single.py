@@ -12,7 +12,7 @@ from nfopt import hypers
 from nfopt.dtypes import cast_like, maths_dtype, widen
 from nfopt.errors import NfoptError, located
 from nfopt.hypers import Hypers
-from nfopt.joint import reads_input
+from nfopt.jaxprs import reads_input
 from nfopt.plan import Group, place
 from nfopt.rules.base import Buffers, Rule
 from nfopt.sparse import values_of

@@ -135,3 +135,11 @@ def test_layouts_act_as_their_matrices(rule, shape, settings, as_matrices, x64):
 def test_a_vector_in_a_muon_group_shows_the_group_to_add(shape, stack_axes, ndim):
     with pytest.raises(ValueError, match=rf"'net/b'.*\{{max_ndim: {ndim}, opt: AdamW"):
         nfopt.Muon({"net": {"b": normal(shape)}}, 0.1, stack_axes=stack_axes)
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1, 4), (1, 4)], ids=str)
+def test_batch_norm_gains_count_as_vectors(shape):
+    params = {"norm": {"scale": normal(shape)}}
+    with pytest.raises(ValueError, match=r'\{match: \["\*/scale"'):
+        nfopt.Muon(params, 0.1)
+    assert "left" not in nfopt.SOAP(params, 0.1).states()["norm"]["scale"]

@@ -75,8 +75,13 @@ def test_gives_optaxs_own_results(name, settings):
 
 @pytest.mark.parametrize(
     "group",
-    [{"opt": optax.lamb, "lr": 0.1}, {"opt": optax.lamb(0.1)}, {"opt": "OPTAX.Lamb", "lr": 0.1}],
-    ids=["factory", "ready", "name"],
+    [
+        {"opt": optax.lamb, "lr": 0.1},
+        {"opt": optax.lamb(0.1)},
+        {"opt": "OPTAX.Lamb", "lr": 0.1},
+        {"opt": lambda lr: optax.lamb(lr), "lr": 0.1},
+    ],
+    ids=["factory", "ready", "name", "own factory"],
 )
 def test_beside_a_native_group(group):
     got, _ = with_nfopt(build(opt="SGD", lr=0.5, groups=[{"match": "a/*", **group}]))
@@ -138,6 +143,17 @@ def test_adopt_keeps_a_group_whole_or_not_at_all():
     [
         ({"opt": "optax.lbfgs"}, r"optax\.lbfgs.*line search"),
         ({"opt": optax.polyak_sgd()}, "needs the loss"),
+        ({"opt": "optax.polyak_sgd"}, r"optax\.polyak_sgd.*needs the loss"),
+        ({"opt": "optax.adam", "lr": 1, "b2": 1}, r"b2 must be .* \[0, 1\)"),
+        ({"opt": "optax.adamw", "lr": 1, "mask": "*/w"}, "Use groups"),
+        ({"opt": "optax.rprop", "lr": nfopt.CosineDecay(0, 1, 9)}, "does not read lr"),
+        (
+            {
+                "opt": optax.contrib.dpsgd(0.1, 1, 0, key=0),
+                "groups": [{"match": ["*/b", "c"], "frozen": True}],
+            },
+            "one per example",
+        ),
         ({"opt": "optax.lionn", "lr": 1}, r"Did you mean 'optax\.lion'"),
         ({"opt": "optax.apply_updates"}, "Unknown optax optimizer"),
         ({"opt": "optax.lion", "learning_rate": 1}, "Did you mean 'lr'"),
@@ -158,6 +174,24 @@ def test_an_override_that_the_factory_cannot_take():
     opt = build(opt="optax.adafactor", lr=0.1)
     with pytest.raises(nfopt.NfoptError, match=r"optax\.adafactor needs a Python value"):
         with_nfopt(opt, overrides={"min_dim_size_to_factor": 2})
+
+
+def test_overrides_that_would_do_nothing_are_refused():
+    with pytest.raises(nfopt.NfoptError, match="does not read lr"):
+        with_nfopt(build(opt=optax.inject_hyperparams(optax.sgd), lr=0.1), overrides={"lr": 0})
+    opt = build(opt="SGD", lr=1, groups=[{"name": "ready", "match": "c", "opt": optax.sgd(1)}])
+    with pytest.raises(nfopt.NfoptError, match="cannot reach group 'ready'"):
+        with_nfopt(opt, overrides={"lr_scale": 0})
+
+
+def test_adopt_does_not_mix_up_optimizers_whose_states_look_alike():
+    params, states = with_nfopt(build(opt="optax.adam", lr=0.1))
+    assert build(opt="optax.adamax", lr=0.1).adopt(params, states)["c"]["step"] == 0
+
+
+def test_a_typed_key_as_a_setting():
+    got, _ = with_nfopt(build(opt="optax.noisy_sgd", lr=0.1, key=jax.random.key(3)))
+    assert_close(got, with_optax(optax.noisy_sgd(0.1, key=3)))
 
 
 CONFIG = {"opt": "Adam", "lr": 0.1, "groups": [{"match": "*bias*", "frozen": True}], "ema": 0.5}

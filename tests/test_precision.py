@@ -134,6 +134,21 @@ def test_a_sketch_beside_a_narrow_buffer():
     assert (entry["exp_avg"].dtype, entry["exp_avg_sq"].shape) == (jnp.bfloat16, (3, 5, 4))
 
 
+def test_a_named_buffer_need_only_exist_somewhere_in_the_group():
+    opt = nfopt.SOAP({"w": normal((3, 3)), "b": normal(3)}, 0.1, state_dtype={"left": "bfloat16"})
+    assert opt.states()["w"]["left"].dtype == jnp.bfloat16
+
+
+@pytest.mark.skipif(jax.device_count() < 2, reason="needs 2 devices")
+def test_int8_blocks_that_do_not_divide_over_an_explicit_axis():
+    table, mesh = normal((4, 600)), jax.make_mesh((2,), ("model",), devices=jax.devices()[:2])
+    split = jax.device_put(table, jax.NamedSharding(mesh, jax.P(None, "model")))
+    got, expected = (
+        run(nfopt.Adam({"t": x}, 0.1, state_dtype="int8"), x, [x, x])[0] for x in (split, table)
+    )
+    np.testing.assert_allclose(got, expected, atol=1e-6)
+
+
 def test_adopt_between_precisions():
     table = normal((4, 3))
     _, states = run(nfopt.Adam({"t": table}, 0.1), table, [table])

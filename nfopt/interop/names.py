@@ -37,7 +37,8 @@ def optimizers() -> Factories:
     return {
         name: factory
         for name, factory in found.items()
-        if "learning_rate" in inspect.signature(factory).parameters and "scale_by" not in name
+        if factory.__module__.endswith(".alias")
+        or ("learning_rate" in inspect.signature(factory).parameters and "scale_by" not in name)
     }
 
 

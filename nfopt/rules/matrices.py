@@ -16,9 +16,9 @@ def matrix_shape(shape: tuple[int, ...], stack_axes: int | None) -> tuple[int, .
     stack = int(len(shape) == 3) if stack_axes is None else stack_axes
     if stack > len(shape):
         raise NfoptError(f"stack_axes={stack} is more than the axes of shape {shape}.")
-    if len(shape) - stack < 2:
-        return None
-    return (*shape[:stack], math.prod(shape[stack:-1]), shape[-1])
+    inputs = math.prod(shape[stack:-1])
+    # With one input it is a vector, also in the shape (1, 1, 1, C) of BatchNorm's gains.
+    return None if inputs == 1 else (*shape[:stack], inputs, shape[-1])
 
 
 def product(*matrices: jax.Array) -> jax.Array:

@@ -50,7 +50,9 @@ class Muon(Rule):
     def _shape(self, param: jax.Array) -> tuple[int, ...]:
         shape = matrix_shape(param.shape, self.stack_axes)
         if shape is None:
-            group = f"{{max_ndim: {(self.stack_axes or 0) + 1}, opt: AdamW, lr: 1e-3}}"
+            rank = (self.stack_axes or 0) + 1
+            pick = f"max_ndim: {rank}" if param.ndim <= rank else 'match: ["*/scale", "*/offset"]'
+            group = f"{{{pick}, opt: AdamW, lr: 1e-3}}"
             raise NfoptError(
                 f"Muon is for matrices, and this has shape {param.shape}. Add a group for such "
                 f"parameters before this one: {group}."

@@ -12,7 +12,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
-from nfopt.errors import NfoptError, located, suggest
+from nfopt.errors import NfoptError, suggest
 from nfopt.hypers import Hyper
 
 Arrays = dict[str, jax.Array]
@@ -44,6 +44,19 @@ class Precision:
         """The settings that are not the defaults."""
         return {name: x for name, x in vars(self).items() if x != getattr(Precision, name)}
 
+    def check_applied(self, entries: Collection[Mapping[str, Any]]) -> None:
+        """Raises if a buffer that is named has that dtype in none of the group's states."""
+        for name, dtype in () if isinstance(self.state_dtype, str) else self.state_dtype.items():
+            found = {getattr(entry[name], "dtype", None) for entry in entries if name in entry}
+            if not found or (dtype != "float32" and jnp.dtype(dtype) not in found):
+                known = {
+                    key: None for entry in entries for key in entry if key not in ("step", name)
+                }
+                raise NfoptError(
+                    f"state_dtype names {name!r}, which is no buffer that can be narrowed here. "
+                    + suggest(name, known)
+                )
+
     def compensates(self, param: Any) -> bool:
         return self.rounding == "compensated" and param.dtype.itemsize == 2
 
@@ -59,10 +72,7 @@ class Precision:
         if isinstance(self.state_dtype, str):
             wanted = {n: self.state_dtype for n in floats if n not in exempt}
         else:
-            wanted = dict(self.state_dtype)
-        with located("state_dtype"):
-            for name in wanted.keys() - set(floats):
-                raise NfoptError(f"There is no buffer {name!r} to narrow. {suggest(name, floats)}")
+            wanted = {n: dtype for n, dtype in self.state_dtype.items() if n in floats}
         kinds = {"float32": Format, "bfloat16": BFloat16, "int8": Int8}
         return {n: kinds[wanted.get(n, "float32")](n, n not in non_negative) for n in buffers}
 

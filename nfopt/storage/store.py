@@ -24,6 +24,8 @@ class Store:
         self.formats = formats
 
     def init(self, buffers: Arrays) -> Arrays:
+        if any(isinstance(form, Int8) for form in self.formats.values()):
+            buffers = jax.lax.optimization_barrier(buffers)  # XLA would fold the scales, slowly.
         # Half-way bits round to nearest.
         return self._encode(buffers, lambda name, shape: jnp.full(shape, 2**31, jnp.uint32))
 
