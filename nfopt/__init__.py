@@ -5,9 +5,10 @@ from nfopt.checkpoints.manager import Checkpoints
 from nfopt.config.read import from_config
 from nfopt.devices import broadcast, gather
 from nfopt.errors import NfoptError
+from nfopt.hybrid import Hybrid
 from nfopt.hypers import hyper
 from nfopt.interop.to_optax import to_optax
-from nfopt.optimizer import Hybrid, Optimizer
+from nfopt.optimizer import Optimizer
 from nfopt.optimizers import (
     EMA,
     SAM,

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh, Sharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from nfopt import devices, joint, shardings, single
 from nfopt.dtypes import widen
@@ -16,7 +16,7 @@ from nfopt.params import RESERVED, shape_message
 from nfopt.plan import Group, Plan, place
 from nfopt.rules.base import GROUP, JointState
 from nfopt.storage.store import ERROR
-from nfopt.trees import Flat, lookup, nest
+from nfopt.trees import Flat, PyTree, lookup, nest
 
 States = dict[str, Any]
 
@@ -212,6 +212,23 @@ def _jit(function: Any, places: Any) -> Any:
 def _merge(group: Group, state: JointState, entries: dict[str, Entry], shared: Entry) -> None:
     entries.update({path: {**entries[path], **state[path]} for path in group.paths})
     shared[joint.shared_key(group)] = state[GROUP]
+
+
+def shardings_of(plan: Plan, params: PyTree, mesh: Mesh | None) -> Mapping[str, Any]:
+    """By path, from a tree of arrays or shardings; without one, those that the plan has seen."""
+    placed: Mapping[str, Any] = plan.model.shardings
+    if params is not None:
+        leaves = Flat.of(params).leaves
+        if missing := [path for path in plan.trained if path not in leaves]:
+            raise NfoptError(
+                f"state_shardings takes a tree like the params; it lacks {some(missing)}."
+            )
+        if any(isinstance(leaf, PartitionSpec) for leaf in leaves.values()):
+            raise NfoptError("Pass NamedSharding(mesh, spec) for each parameter, not a bare spec.")
+        placed = placements(leaves)
+    if mesh is None and not any(isinstance(x, NamedSharding) for x in placed.values()):
+        raise NfoptError("The params are on no mesh. Pass mesh=, or params that are sharded.")
+    return placed
 
 
 def placements(params: Mapping[str, Any]) -> dict[str, Sharding | None]:

@@ -13,9 +13,9 @@ from nfopt import overrides as overriding
 from nfopt.adoption import adopt
 from nfopt.config.write import write_config
 from nfopt.describe import describe
-from nfopt.errors import NfoptError, located, some, suggest
+from nfopt.errors import NfoptError, located, suggest
 from nfopt.hypers import declared
-from nfopt.layout import States
+from nfopt.layout import States, shardings_of
 from nfopt.params import RESERVED, read_params, select
 from nfopt.plan import Layer, Plan, build_plan
 from nfopt.rules.base import Rule
@@ -134,22 +134,7 @@ class Optimizer:
             shard_over: A mesh axis over which to split the buffers as well, each along its first
                 dimension that divides evenly. With the data axis, that is ZeRO-1.
         """
-        placed: Mapping[str, Any] = self._plan.model.shardings
-        if params is not None:
-            leaves = Flat.of(params).leaves
-            if missing := [path for path in self._plan.trained if path not in leaves]:
-                raise NfoptError(
-                    f"state_shardings takes a tree like the params; it lacks {some(missing)}."
-                )
-            if any(isinstance(leaf, jax.sharding.PartitionSpec) for leaf in leaves.values()):
-                raise NfoptError(
-                    "Pass NamedSharding(mesh, spec) for each parameter, not a bare spec."
-                )
-            placed = layout.placements(leaves)
-        if mesh is None and not any(
-            isinstance(x, jax.sharding.NamedSharding) for x in placed.values()
-        ):
-            raise NfoptError("The params are on no mesh. Pass mesh=, or params that are sharded.")
+        placed = shardings_of(self._plan, params, mesh)
         return self._layout.shardings(placed, mesh, shard_over)
 
     def step(
@@ -377,29 +362,3 @@ class Optimizer:
             return super().__repr__()
         names = ", ".join(group.name for group in self._plan.groups)
         return f"<{type(self).__name__}: {len(self._plan.model.shapes)} arrays in groups {names}>"
-
-
-class Hybrid(Optimizer):
-    """An optimizer in which every group names its own `opt`, and inherits nothing.
-
-    >>> import jax.numpy as jnp, nfopt
-    >>> body, head = {"body": jnp.ones(3)}, {"head": jnp.ones(2)}
-    >>> opt = nfopt.Hybrid([{"params": body, "opt": nfopt.SGD, "lr": 0.1},
-    ...                     {"params": head, "opt": nfopt.Adam, "lr": 1e-3}])
-    >>> sorted(opt.states()["head"])
-    ['exp_avg', 'exp_avg_sq', 'step']
-
-    Args:
-        param_groups: Groups that each have a `"params"` subtree; or all the params, with `groups`.
-        groups, lr_scales, replicated: As for `Optimizer`.
-    """
-
-    def __init__(
-        self,
-        param_groups: PyTree,
-        *,
-        groups: Sequence[Mapping[str, Any]] | None = None,
-        lr_scales: Mapping[str, float] | None = None,
-        replicated: bool | None = None,
-    ) -> None:
-        super().__init__(param_groups, groups=groups, lr_scales=lr_scales, replicated=replicated)

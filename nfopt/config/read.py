@@ -9,9 +9,10 @@ from typing import Any
 
 from nfopt.config import files
 from nfopt.errors import NfoptError, located, suggest
+from nfopt.hybrid import Hybrid
 from nfopt.hypers import declared
 from nfopt.interop.names import OptaxSchedule, is_optax_name
-from nfopt.optimizer import Hybrid, Optimizer
+from nfopt.optimizer import Optimizer
 from nfopt.params import group_name
 from nfopt.registry import RULES, WRAPPERS, by_name, find_rule
 from nfopt.schedules import SCHEDULES
