@@ -38,7 +38,8 @@ def finished(tmp_path_factory):
         state = resumed_runs.train(run, run.first(), SAVED_AT[name])
         checkpoints = saved(folder / name, state, opt=run.opt)
         results[name] = checkpoints, resumed_runs.train(run, state, LAST)
-    command = [sys.executable, "-W", "error", resumed_runs.__file__, folder]
+    warnings = ["-W", "error", "-W", "ignore:jax.sharding.SingleDeviceSharding"]  # Orbax's own
+    command = [sys.executable, *warnings, resumed_runs.__file__, folder]
     process = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert process.returncode == 0, process.stderr
     assert process.stdout.splitlines() == [f"{name} {step}" for name, step in SAVED_AT.items()]

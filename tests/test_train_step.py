@@ -318,7 +318,7 @@ step = nfopt.make_train_step(loss_fn, nfopt.SGD(params, lr=1e-3), devices=4)
 state = step.init(jax.random.key(0), params)
 for _ in range(3000):
     state, _ = step(state, batch)
-print(step.gather(state).params.mean())
+print(np.float64(step.gather(state).params).mean())
 """
 
 
