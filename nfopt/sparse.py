@@ -77,12 +77,12 @@ def coalesce(grad: SparseGrad, rows: int) -> SparseGrad:
     n = len(ids)
     if n == 0:
         return SparseGrad(ids, values)
-    places = jnp.arange(n, dtype=jnp.int32)
-    ids, order = jax.lax.sort_key_val(ids, places, is_stable=False)
-    slots = jnp.cumsum(jnp.diff(ids, prepend=ids[:1]) > 0, dtype=jnp.int32)
-    slots = jnp.where(ids < rows, slots, n)
-    distinct = (rows + places).at[slots].set(ids, mode="drop")
-    targets = jnp.zeros_like(slots).at[order].set(slots, unique_indices=True)
+    # Sorting the ids alone and searching them is quicker than sorting them with their places.
+    ordered = jax.lax.sort(ids, is_stable=False)
+    slots = jnp.cumsum(jnp.diff(ordered, prepend=ordered[:1]) > 0, dtype=jnp.int32)
+    slots = jnp.where(ordered < rows, slots, n)
+    distinct = (rows + jnp.arange(n, dtype=jnp.int32)).at[slots].set(ordered, mode="drop")
+    targets = jnp.where(ids < rows, jnp.searchsorted(distinct, ids, method="scan_unrolled"), n)
     return SparseGrad(distinct, jnp.zeros_like(values).at[targets].add(values, mode="drop"))
 
 
