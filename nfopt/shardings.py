@@ -21,10 +21,14 @@ def follow(shape: tuple[int, ...], param: Any, sharding: Sharding | None) -> Sha
     """
     if not isinstance(sharding, NamedSharding) or (param is not None and shape == param.shape):
         return sharding
-    has_columns = param is not None and shape[2:] == param.shape[1:]
-    columns = sharding.spec[1:] if has_columns else ()
+    columns = sharding.spec[1:] if param is not None and _has_columns(shape, param) else ()
     spec = PartitionSpec(None, None, *columns) if any(columns) else PartitionSpec()
     return sharding.update(spec=spec)
+
+
+def _has_columns(shape: tuple[int, ...], param: Any) -> bool:
+    """Whether a buffer ends in its parameter's columns after two axes, as a sketch does."""
+    return len(shape) > 2 and shape[2:] == param.shape[1:]
 
 
 def widest(shardings: Iterable[Sharding | None]) -> Sharding | None:
@@ -118,7 +122,7 @@ def keep_replicated(entry: PyTree, param: jax.Array) -> PyTree:
 
     def keep(buffer: jax.Array) -> jax.Array:
         mesh, shape = jax.typeof(buffer).sharding.mesh, buffer.shape
-        may_follow = shape == param.shape or (len(shape) > 2 and shape[2:] == param.shape[1:])
+        may_follow = shape == param.shape or _has_columns(shape, param)
         if may_follow or not shape or not mesh.auto_axes or mesh.manual_axes:
             return buffer
         return jax.lax.with_sharding_constraint(buffer, NamedSharding(mesh, PartitionSpec()))

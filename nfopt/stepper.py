@@ -14,6 +14,7 @@ from nfopt.errors import NfoptError
 from nfopt.hypers import Hypers, declared
 from nfopt.layout import Layout
 from nfopt.overrides import Changes
+from nfopt.params import RESERVED
 from nfopt.plan import Layer, Plan
 
 
@@ -60,16 +61,15 @@ class Stepper:
         if self._compiled is None:
             self._compiled = jax.jit(functools.partial(_apply, self.plan), static_argnums=(0, 1, 2))
         new = self._compiled(function, static, params_only, run, args)
-        if any(
-            len(x.sharding.device_set) > 1 for x in jax.tree.leaves(new)[:1] if devices.placement(x)
-        ):
+        placed = devices.placement(next(iter(jax.tree.leaves(new)), None))
+        if placed is not None and placed.num_devices > 1:
             return shardings.placed_like(new, _results(run, params_only))
         return new
 
     def set(self, name: str, value: Any) -> None:
         """Swaps in a plan with another value for a top-level hyperparameter."""
         old, layout = self.plan, Layout(self.plan.with_top(name, value))
-        for path, entry in {**layout.entries, "_nfopt": layout.shared}.items():
+        for path, entry in {**layout.entries, RESERVED: layout.shared}.items():
             before = self.layout.entries.get(path, self.layout.shared)
             if entry != before:
                 raise NfoptError(
