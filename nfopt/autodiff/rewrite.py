@@ -14,6 +14,7 @@ from jax.extend.core import Literal
 from nfopt import varying
 from nfopt.autodiff.lookups import find_lookup
 from nfopt.errors import NfoptError
+from nfopt.jaxprs import bind
 from nfopt.sparse import PADDING
 
 # A site is one lookup in the program: its table's path, and the equations that lead to it.
@@ -93,7 +94,7 @@ class Rewriter:
                     outputs, found = self._with_table(eqn, inputs, nudges, (*place, index))
                     ids.update(found)
                 else:
-                    outputs = _bind(eqn, inputs)
+                    outputs = bind(eqn, inputs)
             env.update(zip(eqn.outvars, outputs, strict=True))
         return [read(var) for var in jaxpr.outvars], ids
 
@@ -137,11 +138,11 @@ class Rewriter:
             table = varying.vary(self.tables[first.path], first.axes)
             if lookup := find_lookup(eqn, table.shape, inputs[1:]):
                 site = (first.path, place)
-                (rows,) = _bind(eqn, [table, *inputs[1:]])
+                (rows,) = bind(eqn, [table, *inputs[1:]])
                 if site in nudges:
                     rows = rows + lookup.lay_out(nudges[site])
                 return [first.cast(rows)], {site: varying.vary(lookup.ids, varying.axes_of(rows))}
-        return _bind(eqn, self.dense(inputs, use)), {}
+        return bind(eqn, self.dense(inputs, use)), {}
 
     def _scan(
         self, eqn: Any, inputs: list[Any], nudges: BySite, place: tuple[int, ...], use: str
@@ -190,11 +191,6 @@ class Rewriter:
             }
 
         return jax.lax.switch(index, [functools.partial(padded, branch) for branch in branches])
-
-
-def _bind(eqn: Any, inputs: Sequence[Any]) -> list[Any]:
-    result = eqn.primitive.bind(*inputs, **eqn.primitive.get_bind_params(eqn.params))
-    return list(result) if eqn.primitive.multiple_results else [result]
 
 
 def _same_rank(outer: Sequence[Any], inner: Sequence[Any]) -> int:

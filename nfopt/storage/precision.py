@@ -5,7 +5,7 @@ value. So all of these round stochastically, which is right on average.
 """
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -15,7 +15,8 @@ import jax.numpy as jnp
 from nfopt.errors import NfoptError, suggest
 from nfopt.hypers import Hyper
 
-Arrays = dict[str, jax.Array]
+Arrays = dict[str, Any]
+RandomBits = Callable[[str, tuple[int, ...]], jax.Array]  # (name, shape) -> 32 for each element
 
 COMPENSATION = "compensation"
 SCALE = "_scale"  # the ending of the name of an int8 buffer's scales
@@ -94,8 +95,12 @@ class Format:
     def keys(self) -> tuple[str, ...]:
         return (self.name,)
 
-    def encode(self, value: Any, random_bits: Any) -> Arrays:
-        """`random_bits(name, shape)` gives 32 for each element."""
+    @property
+    def is_narrow(self) -> bool:
+        return type(self) is not Format
+
+    def encode(self, value: Any, random_bits: RandomBits, twin: Any = None) -> Arrays:
+        """`twin` is the same value computed apart, from which to take any scales."""
         return {self.name: value}
 
     def decode(self, stored: Arrays) -> Any:
@@ -103,7 +108,7 @@ class Format:
 
 
 class BFloat16(Format):
-    def encode(self, value: Any, random_bits: Any) -> Arrays:
+    def encode(self, value: Any, random_bits: RandomBits, twin: Any = None) -> Arrays:
         bits = random_bits(self.name, value.shape)
         return {self.name: round_stochastically(value, jnp.bfloat16, bits)}
 
@@ -115,7 +120,8 @@ class Int8(Format):
     """Floats with three mantissa bits, counted down from the largest in their block.
 
     A magnitude's *level* is the top 11 bits of its float32. A block's scale is its highest level,
-    so a new scale never moves a value off the grid. The codes reach 16 octaves down for a signed
+    rounded up, so a new scale never moves a value off the grid.
+    The codes reach 16 octaves down for a signed
     buffer, below which it is 0. They reach 32 for a non-negative one, below which it rounds up:
     a denominator must not vanish.
     """
@@ -128,15 +134,15 @@ class Int8(Format):
     def _top(self) -> int:
         return 127 if self.signed else 255
 
-    def encode(self, value: Any, random_bits: Any) -> Arrays:
-        size = _bits(jnp.abs(value.astype(jnp.float32)))
-        level = ((size + (random_bits(self.name, value.shape) >> 12)) >> 20).astype(jnp.int32)
-        level = jnp.minimum(level, 2047)  # still NaN
-        scale = _block_max(level)
-        code = level - _spread(scale, level.shape) + self._top
-        code = jnp.where(level > 0, jnp.maximum(code, 0 if self.signed else 1), 0)
-        code = jnp.where(value < 0, -code, code) if self.signed else code - 128
-        return {self.name: code.astype(jnp.int8), self.name + SCALE: scale.astype(jnp.int16)}
+    def encode(self, value: Any, random_bits: RandomBits, twin: Any = None) -> Arrays:
+        scale = _block_max(_level(value if twin is None else twin, 2**20 - 1).astype(jnp.int16))
+        level = _level(value, random_bits(self.name, value.shape) >> 12)
+        code = level - _spread(scale.astype(jnp.int32), level.shape) + self._top
+        code = jnp.clip(code, 0 if self.signed else 1, self._top)
+        code, zero = (jnp.where(value < 0, -code, code), 0) if self.signed else (code - 128, -128)
+        # Selected in int8: XLA would repeat a final cast, and all before it, for every reader.
+        code = jnp.where(level > 0, code.astype(jnp.int8), jnp.int8(zero))
+        return {self.name: code, self.name + SCALE: scale}
 
     def decode(self, stored: Arrays) -> Any:
         code = stored[self.name].astype(jnp.int32) + (0 if self.signed else 128)
@@ -144,6 +150,12 @@ class Int8(Format):
         level = jnp.where(code == 0, 0, jnp.abs(code) + scale - self._top)
         size = jax.lax.bitcast_convert_type(level << 20, jnp.float32)
         return jnp.where(code < 0, -size, size)
+
+
+def _level(value: jax.Array, carry: Any) -> jax.Array:
+    """Rounded up if `carry`, added to the 20 bits that are dropped, overflows them."""
+    level = (_bits(jnp.abs(value.astype(jnp.float32))) + carry) >> 20
+    return jnp.minimum(level.astype(jnp.int32), 2047)  # still NaN
 
 
 def _lines(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -162,8 +174,17 @@ def _blocks(length: int) -> tuple[int, int]:
 def _block_max(level: jax.Array) -> jax.Array:
     *lead, length = lines = _lines(level.shape)
     count, size = _blocks(length)
-    padded = jnp.pad(level.reshape(lines), [(0, 0)] * len(lead) + [(0, count * size - length)])
-    return jnp.max(padded.reshape(*lead, count, size), axis=-1, initial=0)
+    blocks = _padded(level.reshape(lines), count * size).reshape(*lead, count, size)
+    # Over two short axes, as XLA stores the input of a maximum over one that is longer than 32.
+    # The floor changes no level, but keeps XLA from joining the axes again.
+    rows = math.ceil(size / 32)
+    blocks = _padded(blocks, rows * 32).reshape(*lead, count, rows, 32)
+    floor = -jax.lax.broadcasted_iota(blocks.dtype, blocks.shape, blocks.ndim - 1)
+    return jnp.max(jnp.maximum(blocks, floor), axis=(-2, -1), initial=0)
+
+
+def _padded(x: jax.Array, length: int) -> jax.Array:
+    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, length - x.shape[-1])])
 
 
 def _spread(scale: jax.Array, shape: tuple[int, ...]) -> jax.Array:
@@ -197,4 +218,5 @@ def round_to_nearest(value: jax.Array, dtype: Any) -> tuple[jax.Array, jax.Array
         unit = float(info.smallest_subnormal)
         small = jnp.abs(value) < float(info.smallest_normal)
         near = jnp.where(small, jnp.round(value / unit) * unit, near)
-    return near.astype(dtype), value - near
+    near = near.astype(dtype)
+    return near, value - near.astype(value.dtype)

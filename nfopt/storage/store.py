@@ -7,13 +7,12 @@ import jax
 import jax.numpy as jnp
 
 from nfopt.errors import NfoptError, suggest
-from nfopt.storage.precision import Format, Int8
+from nfopt.storage import in_place
+from nfopt.storage.in_place import Apply
+from nfopt.storage.precision import Arrays, Format, Int8, RandomBits
 from nfopt.storage.rows import Rows
 from nfopt.storage.sketch import Cells, CountMinSketch, CountSketch, Sketch
 
-Arrays = dict[str, Any]
-RandomBits = Callable[[str, tuple[int, ...]], jax.Array]
-Apply = Callable[[Arrays], tuple[Any, Arrays]]  # the rule: buffers -> (a result, new buffers)
 EXACT, ERROR = "_exact", "_error"  # the endings of the names that `track_error` adds
 
 
@@ -33,24 +32,28 @@ class Store:
         self, entry: Arrays, rows: Rows, t: jax.Array, bits: RandomBits, apply: Apply
     ) -> tuple[Any, Arrays]:
         """The first result of `apply(buffers)`, and the changed part of `entry`."""
-        result, buffers = apply(self._read_rows(entry, rows))
-        return result, self._write_rows(entry, rows, buffers, bits)
+        stored = self._take(entry, rows)
+        if any(form.is_narrow for form in self.formats.values()):
+            result, new = in_place.update(apply, self.formats, stored, bits, zero=t < 0)
+        else:
+            result, new = apply(stored)
+        return result, _put(entry, rows, new)
 
     def _encode(self, buffers: Arrays, bits: RandomBits) -> Arrays:
         encoded = (form.encode(buffers[name], bits) for name, form in self.formats.items())
         return {key: array for arrays in encoded for key, array in arrays.items()}
 
-    def _read_rows(self, entry: Arrays, rows: Rows) -> Arrays:
-        buffers = {}
-        for name, form in self.formats.items():
+    def _take(self, entry: Arrays, rows: Rows) -> Arrays:
+        stored = {}
+        for form in self.formats.values():
             if isinstance(form, Int8) and rows.indices is not None and len(rows.shape) == 1:
                 raise NfoptError("int8 blocks span a vector's rows, so it takes no SparseGrad.")
-            buffers[name] = form.decode({k: jax.tree.map(rows.take, entry[k]) for k in form.keys})
-        return buffers
+            stored.update({key: jax.tree.map(rows.take, entry[key]) for key in form.keys})
+        return stored
 
-    def _write_rows(self, entry: Arrays, rows: Rows, buffers: Arrays, bits: RandomBits) -> Arrays:
-        encoded = self._encode(buffers, bits)
-        return jax.tree.map(rows.put, {key: entry[key] for key in encoded}, encoded)
+
+def _put(entry: Arrays, rows: Rows, new: Arrays) -> Arrays:
+    return jax.tree.map(rows.put, {key: entry[key] for key in new}, new)
 
 
 class SketchStore(Store):
@@ -97,10 +100,11 @@ class SketchStore(Store):
     ) -> tuple[Any, Arrays]:
         cells = Cells(self.sketch, rows)
         sketches = {name: self._cleaned(name, entry[name], t) for name in self.kinds}
-        plain = self._read_rows(entry, rows)
+        stored = self._take(entry, rows)
+        plain = {name: form.decode(stored) for name, form in self.formats.items()}
         old = self.bound({**plain, **self._read(sketches, cells)})
         result, new = apply(old)
-        changed = self._write_rows(entry, rows, new, bits)
+        changed = _put(entry, rows, self._encode(new, bits))
         for name, kind in self.kinds.items():
             changed[name] = kind.write(sketches[name], cells, old[name], new[name])
 
