@@ -21,13 +21,13 @@ def count(text: str) -> int:
     return int(text)
 
 
-def parse_timing_args(doc: str, rows: Collection[str]) -> argparse.Namespace:
+def timing_parser(doc: str, rows: Collection[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=doc.splitlines()[0])
     add = parser.add_argument
     add("--rows", nargs="+", choices=rows, default=list(rows))
     add("--models", nargs="+", choices=MODELS, default=list(MODELS))
     add("--rounds", type=count, default=20, help="turns for each peer (default 20)")
-    return parser.parse_args()
+    return parser
 
 
 def verdict(model: str, target: str, met: bool) -> str:

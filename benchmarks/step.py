@@ -1,144 +1,197 @@
-"""Times nfopt's jitted, donated update beside optax's equivalent, and prints a Markdown table.
+"""Times the jitted, donated update beside optax, PyTorch and the memory limit, as one table.
 
-    uv run benchmarks/step.py
-    uv run benchmarks/step.py --rows sgd agc --models resnet50 --rounds 30
-
-To add a row, add to ROWS; to add a column, add to COLUMNS.
+uv run --with torch benchmarks/step.py --plot docs/step.png
+uv run benchmarks/step.py --rows sgd agc --models resnet50 --rounds 30
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 import jax
-import optax
+import jax.numpy as jnp
+import numpy as np
 from models import MODELS, Params, params_and_grads
-from peers import ADAMW, Pair
-from report import describe_machine, parse_timing_args, print_cells, print_header, verdict
-from timing import Spread, take_turns
+from peers import CHECKED_STEPS, check_agreement
+from report import MODELS_WITH_TARGETS, describe_machine, print_cells, print_header, timing_parser
+from rows import ROWS, Row
+from timing import Peer, Spread, take_turns
+from torch_peer import TorchPeer, torch_device
 
+MIN_MEAN_SPEEDUP = 2
+STREAM_BYTES = 2**28  # of each of two operands: far more than any cache
+PACKED = "tiny, packed"
 
-@dataclass(frozen=True)
-class Row(Pair):
-    """An update, and nfopt's targets for it."""
-
-    min_speedup: float
-    max_temp_share: float | None = 0.02  # of the params' size
-
-
-# Weight decay is large, so that the check would notice a peer that left it out.
-NESTEROV = {"lr": 0.1, "momentum": 0.9, "nesterov": True, "weight_decay": 0.01}
-OPTAX_NESTEROV = (optax.add_decayed_weights(0.01), optax.sgd(0.1, momentum=0.9, nesterov=True))
-
-
-def as_matrix(param: jax.Array) -> optax.contrib.MuonDimensionNumbers | None:
-    """By default, optax gives conv kernels to Adam."""
-    inputs = tuple(range(param.ndim - 1))
-    return optax.contrib.MuonDimensionNumbers(inputs, param.ndim - 1) if inputs else None
-
-
-ROWS = {
-    "sgd": Row(
-        "Nesterov SGD with weight decay",
-        {"opt": "SGD", **NESTEROV},
-        optax.chain(*OPTAX_NESTEROV),
-        min_speedup=2,
-    ),
-    "agc": Row(
-        "The same with AGC",
-        {"opt": "SGD_AGC", **NESTEROV, "clipping": 0.01, "eps": 1e-3},
-        optax.chain(optax.adaptive_grad_clip(0.01, eps=1e-3), *OPTAX_NESTEROV),
-        min_speedup=2,
-    ),
-    "adamw": Row(ADAMW.title, ADAMW.config, ADAMW.equivalent, min_speedup=0.95),
-    # With a tiny eps, Adam ignores the gradient's scale, and the check would not see the clipping.
-    "clip": Row(
-        "Global clipping and AdamW",
-        ADAMW.config | {"eps": 1e-3, "clip_norm": 0.5},
-        optax.chain(optax.clip_by_global_norm(0.5), optax.adamw(0.01, eps=1e-3, weight_decay=0.1)),
-        min_speedup=2,
-    ),
-    "muon": Row(
-        "Muon on matrices and kernels",
-        {"opt": "Muon", "lr": 0.02, "nesterov": False, "groups": [{"max_ndim": 1, **ADAMW.config}]},
-        optax.contrib.muon(
-            0.02,
-            muon_weight_dimension_numbers=lambda params: jax.tree.map(as_matrix, params),
-            nesterov=False,  # With it, optax would give the vectors Nesterov Adam.
-            adam_learning_rate=0.01,
-            adam_weight_decay=0.1,
-        ),
-        min_speedup=1,
-        max_temp_share=None,
-    ),
-}
-
-
-@dataclass(frozen=True)
-class Cost:
-    step_seconds: float
-    compile_seconds: float
-    temp_share: float
+LEGEND = """\
+Times are in ms. A speed-up is the peer's time over nfopt's: the median over at most {rounds} rounds,
+with its quartiles. The limit is the bytes that the update must read and write, over the bandwidth
+of p -= g in the same rounds ({bandwidth:.0f} GB/s on average). Pairs are nfopt / optax. Temporary memory is
+XLA's, as a share of the params. Compile time includes tracing. Bold figures miss their targets."""
 
 
 @dataclass(frozen=True)
 class Result:
+    """One line of the table. Times are by peer and round."""
+
     row: Row
     model: str
-    ours: Cost
-    theirs: Cost
-    speedup: Spread
+    seconds: dict[str, np.ndarray]  # "nfopt", "limit", and where they ran "optax" and "PyTorch"
+    compile_seconds: dict[str, float]
+    temp_share: dict[str, float]
+    bandwidth: float
 
-    def both(self, show: Callable[[Cost], str]) -> str:
-        return f"{show(self.ours)} / {show(self.theirs)}"
+    @property
+    def is_real(self) -> bool:
+        return self.model in MODELS_WITH_TARGETS
+
+    def ratio(self, above: str, below: str) -> Spread:
+        return Spread.of(self.seconds[above] / self.seconds[below])
+
+    def ms(self, peer: str) -> str:
+        if peer not in self.seconds:
+            return ""
+        ms = 1000 * np.median(self.seconds[peer])
+        return f"{ms:.0f}" if ms >= 10 else f"{ms:.2g}"
+
+
+def judged(text: str, met: bool) -> str:
+    return text if met else f"**{text}**"
+
+
+def over_optax(r: Result) -> str:
+    if "optax" not in r.seconds:
+        return ""
+    speedup = r.ratio("optax", "nfopt")
+    return judged(str(speedup), speedup.median >= (r.row.min_speedup if r.is_real else 0.95))
+
+
+def over_limit(r: Result) -> str:
+    ratio, most = r.ratio("nfopt", "limit").median, r.row.max_over_limit
+    return judged(f"{ratio:.2f}", not most or ratio <= most) if r.is_real else ""
+
+
+def temporaries(r: Result) -> str:
+    most = r.row.max_temp_share
+    met = not (r.is_real and most) or r.temp_share["nfopt"] <= most
+    return judged(" / ".join(f"{share:.1%}" for share in r.temp_share.values()), met)
+
+
+def compiling(r: Result) -> str:
+    most = r.compile_seconds.get("optax", np.inf) * (r.row.max_compile_share if r.is_real else 1)
+    text = " / ".join(f"{seconds:.1f}" for seconds in r.compile_seconds.values())
+    return judged(text, r.compile_seconds["nfopt"] <= most)
 
 
 COLUMNS: dict[str, Callable[[Result], str]] = {
     "Model": lambda r: r.model,
     "Update": lambda r: r.row.title,
-    "Step, ms": lambda r: r.both(lambda cost: f"{1000 * cost.step_seconds:.2f}"),
-    "Speed-up": lambda r: str(r.speedup),
-    "Speed target": lambda r: verdict(
-        r.model, f"at least {r.row.min_speedup}", r.speedup.median >= r.row.min_speedup
-    ),
-    "Temporary memory": lambda r: r.both(lambda cost: f"{cost.temp_share:.1%}"),
-    "Memory target": lambda r: (
-        verdict(
-            r.model,
-            f"at most {r.row.max_temp_share:.0%}",
-            r.ours.temp_share <= r.row.max_temp_share,
-        )
-        if r.row.max_temp_share
-        else "none"
-    ),
-    "Compile, s": lambda r: r.both(lambda cost: f"{cost.compile_seconds:.1f}"),
+    "nfopt": lambda r: r.ms("nfopt"),
+    "optax": lambda r: r.ms("optax"),
+    "PyTorch": lambda r: r.ms("PyTorch"),
+    "Limit": lambda r: r.ms("limit") if r.is_real else "",
+    "Speed-up over optax": over_optax,
+    "Over PyTorch": lambda r: str(r.ratio("PyTorch", "nfopt")) if "PyTorch" in r.seconds else "",
+    "Time over limit": over_limit,
+    "Temporary memory": temporaries,
+    "Compile, s": compiling,
 }
-LEGEND = (
-    "Pairs are nfopt / optax. The speed-up is the median, over {rounds} rounds, of optax's time\n"
-    "over nfopt's, with its quartiles. Temporary memory is XLA's, as a share of the params' size.\n"
-    "Compile time includes tracing."
-)
 
 
-def measure(row: Row, model: str, params: Params, grads: Params, rounds: int) -> Result:
-    peers = row.checked_peers(params, grads)
-    seconds = take_turns(peers, rounds)
-    size = sum(array.nbytes for array in jax.tree.leaves(params))
-    ours, theirs = (
-        Cost(Spread.of(times).median, peer.compile_seconds, peer.temp_bytes / size)
-        for peer, times in zip(peers, seconds, strict=True)
-    )
-    return Result(row, model, ours, theirs, Spread.of(seconds[1] / seconds[0]))
+@functools.cache
+def stream() -> Peer:
+    """p -= g, which moves three times `STREAM_BYTES`."""
+    params, grads = ([jnp.ones(STREAM_BYTES // 32) for _ in range(8)] for _ in range(2))
+    return Peer(lambda p: (), lambda p, g, s: (jax.tree.map(jnp.subtract, p, g), s), params, grads)
+
+
+def size_of(tree: object) -> int:
+    return sum(array.nbytes for array in jax.tree.leaves(tree))
+
+
+def least_bytes(row: Row, params: Params, states: object) -> float:
+    """The params and states read and written, and the gradients read: twice, for a global norm."""
+    size = size_of(params)
+    idle = size * (1 - 1 / row.period) if "lookahead" in row.config else 0  # the slow weights
+    return 2 * (size + size_of(states) - idle) + size * (2 if "clip_norm" in row.config else 1)
+
+
+def measure(row: Row, model: str, params: Params, grads: Params, rounds: int) -> list[Result]:
+    """The row's result; on tiny arrays, a second for packed states."""
+    peers: dict[str, Peer | TorchPeer] = {"nfopt": row.ours(params, grads)}
+    if model == "tiny":
+        peers[PACKED] = row.ours(params, grads, packed=True)
+    if row.equivalent:
+        peers["optax"] = row.theirs(params, grads)
+    if row.torch and torch_device():
+        peers["PyTorch"] = TorchPeer(row.torch, params, grads)
+    ours, others = peers["nfopt"], {name: x for name, x in peers.items() if name != "nfopt"}
+    steps = max(CHECKED_STEPS, row.period if row.equivalent else 0)
+    check_agreement(row.title, params, ours, others, steps, row.tolerance)
+
+    *times, streaming = take_turns([*peers.values(), stream()], rounds, True, row.period)
+    seconds, bandwidth = dict(zip(peers, times, strict=True)), 3 * STREAM_BYTES / streaming
+    seconds["limit"] = least_bytes(row, params, ours.states) / bandwidth
+
+    def result(name: str, own: str) -> Result:
+        pair = {"nfopt": peers[own]} | ({"optax": peers["optax"]} if row.equivalent else {})
+        return Result(
+            row,
+            name,
+            seconds | {"nfopt": seconds[own]},
+            {key: peer.compile_seconds for key, peer in pair.items()},
+            {key: peer.temp_bytes / size_of(params) for key, peer in pair.items()},
+            float(np.median(bandwidth)),
+        )
+
+    return [result(model, "nfopt"), *([result(PACKED, PACKED)] if PACKED in peers else [])]
+
+
+def mean_speedups(results: list[Result]) -> str:
+    means = []
+    for model in dict.fromkeys(r.model for r in results):
+        own = [r for r in results if r.model == model and "optax" in r.seconds]
+        if own:
+            mean = np.exp(np.mean([np.log(r.ratio("optax", "nfopt").median) for r in own]))
+            met = mean >= (MIN_MEAN_SPEEDUP if own[0].is_real else 0.95)
+            means.append(f"{model} {judged(f'{mean:.2f}', met)}")
+    return f"Geometric mean of the speed-up over optax: {'; '.join(means)}."
+
+
+def plot(results: list[Result], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    models = list(dict.fromkeys(r.model for r in results))
+    figure = Figure(figsize=(3 + 2.4 * len(models), 5), layout="constrained")
+    panels = figure.subplots(1, len(models), sharey=True, squeeze=False)[0]
+    for model, axes in zip(models, panels, strict=True):
+        own = [r for r in results if r.model == model and "optax" in r.seconds]
+        low, median, high = np.array([r.ratio("optax", "nfopt") for r in own]).reshape(-1, 3).T
+        axes.barh([r.row.title for r in own], median, xerr=[median - low, high - median])
+        axes.axvline(1, color="black", linewidth=1)
+        axes.set(title=model, xlabel="speed-up over optax")
+    panels[0].invert_yaxis()
+    figure.suptitle(describe_machine(), fontsize="small")
+    figure.savefig(path, dpi=90)
 
 
 def main() -> None:
-    args = parse_timing_args(__doc__, ROWS)
+    parser = timing_parser(__doc__, ROWS)
+    parser.add_argument("--plot", type=Path, help="save a chart of the speed-ups here")
+    args = parser.parse_args()
     print_header(COLUMNS)
+    results: list[Result] = []
     for model in args.models:
         params, grads = params_and_grads(MODELS[model]())
         for name in args.rows:
-            result = measure(ROWS[name], model, params, grads, args.rounds)
-            print_cells(show(result) for show in COLUMNS.values())
-    print(f"\n{LEGEND.format(rounds=args.rounds)}\n\n{describe_machine()}")
+            for result in measure(ROWS[name], model, params, grads, args.rounds):
+                print_cells(show(result) for show in COLUMNS.values())
+                results.append(result)
+    bandwidth = np.mean([r.bandwidth for r in results]) / 1e9
+    legend = LEGEND.format(rounds=args.rounds, bandwidth=bandwidth)
+    print(f"\n{mean_speedups(results)}\n\n{legend}\n\n{describe_machine()}")
+    if args.plot:
+        plot(results, args.plot)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 
 TURN_SECONDS = 0.1  # a turn repeats a quick step until it lasts about this long
+ROUND_SECONDS = 1.0  # where rounds take longer on average, there are fewer
+LEAST_ROUNDS = 3
 
 Update = Callable[[Any, Any, Any], tuple[Any, Any]]  # (params, grads, states) -> (params, states)
 
@@ -56,16 +58,24 @@ class Spread(NamedTuple):
         return f"{self.median:.2f} ({self.low:.2f} to {self.high:.2f})"
 
 
-def take_turns(peers: Sequence[Peer], rounds: int, equal_time: bool = False) -> np.ndarray:
+def take_turns(
+    peers: Sequence[Any], rounds: int, equal_time: bool = False, period: int = 1
+) -> np.ndarray:
     """Returns seconds per step, by peer and round. Each round another peer goes first.
 
     Turns have equally many steps or, for peers that are far apart, take about equally long.
     Otherwise the quick one would be timed on a single step, with the caches that the other left.
+    They are whole multiples of `period`, for updates that do extra work at every such step.
     """
     paces = [peer.run(2) for peer in peers]
-    steps = [math.ceil(TURN_SECONDS / (pace if equal_time else max(paces))) for pace in paces]
-    seconds = np.empty((len(peers), rounds))
+    turns = [period * (pace if equal_time else max(paces)) for pace in paces]
+    steps = [period * math.ceil(TURN_SECONDS / turn) for turn in turns]
+    seconds: list[np.ndarray] = []
+    start = time.perf_counter()
     for round_ in range(rounds):
+        if round_ >= LEAST_ROUNDS and time.perf_counter() - start > ROUND_SECONDS * rounds:
+            break
+        seconds.append(np.empty(len(peers)))
         for index in np.roll(range(len(peers)), round_):
-            seconds[index, round_] = peers[index].run(steps[index])
-    return seconds
+            seconds[-1][index] = peers[index].run(steps[index])
+    return np.array(seconds).T

@@ -7,15 +7,14 @@ Global clipping is a row of step.py.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from models import MODELS, Params, params_and_grads
-from peers import ADAMW, Pair
-from report import describe_machine, parse_timing_args, print_cells, print_header, verdict
+from peers import ADAMW, Pair, with_lookahead
+from report import describe_machine, print_cells, print_header, timing_parser, verdict
 from timing import Spread, take_turns
 
 NEVER = 1_000_000_000  # a k that no run reaches
@@ -48,23 +47,6 @@ class Line(NamedTuple):
 
 def no_slower(title: str, ours: np.ndarray, theirs: np.ndarray) -> Line:
     return Line(title, ours, theirs, "no slower", bool(np.median(ours - theirs) <= 0))
-
-
-def with_lookahead(k: int) -> Pair:
-    """optax keeps the slow weights among the params. Here they ride in its state instead."""
-    wrapper = optax.lookahead(ADAMW.equivalent, sync_period=k, slow_step_size=0.5)
-
-    def init(params: Any) -> Any:
-        slow = jax.tree.map(jnp.copy, params)
-        return slow, wrapper.init(optax.LookaheadParams(params, slow))
-
-    def update(grads: Any, states: Any, params: Any) -> tuple[Any, Any]:
-        slow, state = states
-        updates, state = wrapper.update(grads, state, optax.LookaheadParams(params, slow))
-        return updates.fast, (optax.apply_updates(slow, updates.slow), state)
-
-    config = ADAMW.config | {"lookahead": {"alpha": 0.5, "k": k}}
-    return Pair("Lookahead", config, optax.GradientTransformation(init, update))
 
 
 def with_accumulate(k: int) -> Pair:
@@ -130,7 +112,7 @@ ROWS: dict[str, Callable[[Params, Params, int], list[Line]]] = {
 
 
 def main() -> None:
-    args = parse_timing_args(__doc__, ROWS)
+    args = timing_parser(__doc__, ROWS).parse_args()
     print_header(COLUMNS)
     for model in args.models:
         params, grads = params_and_grads(MODELS[model]())

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 
 from nfopt import joint, single
 from nfopt.hypers import Hypers
@@ -56,11 +57,28 @@ def update(plan: Plan, values: Mapping[str, Hypers], run: Run) -> Run:
         )
         for path, grad in grads.items():
             label = path if group.rule and group.rule._reads_path else group.paths[0]
-            seed = seed_of(path) if group.precision.changes() else None
-            params[path], entries[path] = update_array(
-                label, params[path], grad, entries[path], plan.scales.get(path), seed
+            update_here = functools.partial(update_array, label)
+            if entries[path]["step"].ndim:
+                update_here = functools.partial(_update_stack, update_here)
+                own = [_scale_and_seed(plan, group, member) for member in plan.stacks[path]]
+                scale, seed = jax.tree.map(lambda *numbers: jnp.array(numbers), *own)
+            else:
+                scale, seed = _scale_and_seed(plan, group, path)
+            params[path], entries[path] = update_here(
+                params[path], grad, entries[path], scale, seed
             )
     return Run(params, run.grads, entries, {**shared, "count": shared["count"] + 1})
+
+
+def _scale_and_seed(plan: Plan, group: Group, path: str) -> tuple[Any, Any]:
+    return plan.scales.get(path), seed_of(path) if group.precision.changes() else None
+
+
+def _update_stack(update: Any, param: Any, grad: Any, entry: Entry, *own: Any) -> tuple[Any, Entry]:
+    """The update of each parameter in a stack: see `packing`."""
+    step = entry["step"]
+    param, entry = jax.vmap(update)(param, grad, {**entry, "step": step.ravel()}, *own)
+    return param, {**entry, "step": entry["step"].reshape(step.shape)}
 
 
 def _gradients(group: Group, run: Run) -> dict[str, Any]:

@@ -2,23 +2,40 @@
 
 import functools
 from collections.abc import Hashable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
-from nfopt import devices, joint, shardings, single
+from nfopt import devices, joint, packing, shardings, single
 from nfopt.dtypes import widen
 from nfopt.engine import Entry
 from nfopt.errors import NfoptError, located, some
+from nfopt.packing import PACKS, Pack, States, is_packed
 from nfopt.params import RESERVED, shape_message
 from nfopt.plan import Group, Plan, place
 from nfopt.rules.base import GROUP, JointState
 from nfopt.storage.store import ERROR
-from nfopt.trees import Flat, PyTree, lookup, nest
+from nfopt.trees import Flat, Keys, PyTree, lookup, nest
 
-States = dict[str, Any]
+
+class _Spec(NamedTuple):
+    """A tree of shapes, in a form that is quick to compare."""
+
+    tree: States
+    treedef: Any
+    shapes: list[tuple[int, ...]]
+
+    @classmethod
+    def of(cls, tree: States) -> "_Spec":
+        leaves, treedef = jax.tree.flatten(tree)
+        return cls(tree, treedef, [leaf.shape for leaf in leaves])
+
+    def fits(self, states: Any, lead: tuple[int, ...]) -> bool:
+        leaves, treedef = jax.tree.flatten(states)
+        shapes = [lead + shape for shape in self.shapes] if lead else self.shapes
+        return self.treedef == treedef and [getattr(x, "shape", ()) for x in leaves] == shapes
 
 
 class Layout:
@@ -47,16 +64,35 @@ class Layout:
             with located(place(group)):
                 group.precision.check_applied([self.entries[path] for path in group.paths])
         self.tree = self.join(self.entries, self.shared)
-        self._treedef: Any = jax.tree.structure(self.tree)
-        self._shapes = [leaf.shape for leaf in jax.tree.leaves(self.tree)]
+        self._spec = _Spec.of(self.tree)
+
+    @functools.cached_property
+    def members(self) -> list[tuple[Keys, ...]]:
+        """The keys of each stack's parameters."""
+        return [
+            tuple(self.plan.model.keys[p] for p in paths) for paths in self.plan.stacks.values()
+        ]
+
+    @functools.cached_property
+    def _packed_spec(self) -> "_Spec":
+        return _Spec.of(packing.pack(self.tree, self.members))
 
     def join(self, entries: Mapping[str, Entry], shared: Entry) -> States:
-        keys = self.plan.model.keys
+        """States from their parts. Entries that are stacks make packed states."""
+        keys, stacks = self.plan.model.keys, self.plan.stacks
+        if is_packed(self.plan, entries, shared):
+            packs = list(map(Pack, (entries[path] for path in stacks), self.members))
+            shared = {**shared, PACKS: packs}
+            entries = {path: entry for path, entry in entries.items() if path not in stacks}
         return nest([*((keys[path], entries[path]) for path in entries), ((RESERVED,), shared)])
 
     def split(self, states: States) -> tuple[dict[str, Entry], Entry]:
-        entries = {path: self.entry_in(states, path) for path in self.entries}
-        return entries, dict(states[RESERVED])
+        """The entries by path, where a stack's is under its first, and the whole-tree values."""
+        entries = {path: entry for path in self.entries if (entry := self.entry_in(states, path))}
+        entries.update(
+            zip(self.plan.stacks, (x.entry for x in packing.packs_in(states)), strict=False)
+        )
+        return entries, packing.whole_tree_values(states)
 
     def entry_in(self, states: Any, path: str) -> Entry:
         entry = lookup(states, self.plan.model.keys[path])
@@ -66,10 +102,14 @@ class Layout:
 
     def check(self, states: Any, lead: tuple[int, ...] = ()) -> None:
         """Raises unless `states` have this layout, under the leading axes `lead`."""
-        leaves, treedef = jax.tree.flatten(states)
-        shapes = [lead + shape for shape in self._shapes] if lead else self._shapes
-        if self._treedef == treedef and [getattr(x, "shape", ()) for x in leaves] == shapes:
+        if (self._packed_spec if packing.packs_in(states) else self._spec).fits(states, lead):
             return
+        if packing.packs_in(states):
+            self.check(packing.unpack(states), lead)
+            raise NfoptError(
+                "These states were packed by an optimizer with other groups. Pass them through "
+                "this one's pack."
+            )
         if not isinstance(states, Mapping):
             raise NfoptError(
                 f"The states must be the dict from opt.states(), got a {type(states).__name__}."
@@ -86,7 +126,7 @@ class Layout:
                 raise NfoptError(shape_message(f"state at {path!r}", jnp.shape(leaf), shape))
 
     def has_structure(self, tree: Any) -> bool:
-        return self._treedef == jax.tree.structure(tree)
+        return self._spec.treedef == jax.tree.structure(tree)
 
     def sketch_errors(self, states: States) -> dict[str, jax.Array]:
         errors = {}

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from nfopt import devices as device_axis
-from nfopt import engine, layout, nfnets, single, stack
+from nfopt import engine, layout, nfnets, packing, single, stack
 from nfopt import overrides as overriding
 from nfopt.adoption import adopt
 from nfopt.config.write import write_config
@@ -102,7 +102,8 @@ class Optimizer:
         states = nfnets.upgrade_states(self._layout, states)
         lead = layout.device_axis(states)
         self._layout.check(states, lead)
-        return device_axis.gather(states[RESERVED]) if lead else states[RESERVED]
+        shared = packing.whole_tree_values(states)
+        return device_axis.gather(shared) if lead else shared
 
     # Pure functions of their arguments.
 
@@ -181,17 +182,40 @@ class Optimizer:
         gradients = self._select("gradient", Flat.of(grads))
         states = nfnets.upgrade_states(self._layout, states)
         self._layout.check(states)
-        run = engine.Run(trained, gradients, *self._layout.split(states))
         changes = overriding.resolve(self._plan, overrides)
         keywords = {name: value for name, value in keywords.items() if value is not None}
         stack.check_keywords(layers, keywords)
+
+        def call(params_only: bool) -> engine.Run:
+            usable = packing.fit_for(
+                self._plan, states, trained, gradients, keywords.get("grad_fn")
+            )
+            run = engine.Run(trained, gradients, *self._layout.split(usable))
+            return self._stepper(layers, run, itr, changes, keywords, params_only)
+
         if (grad_fn := keywords.pop("grad_fn", None)) is not None:
-            nearby = self._stepper(layers, run, itr, changes, keywords, params_only=True).params
-            second = grad_fn(tree.rebuild(nearby))
+            second = grad_fn(tree.rebuild(call(params_only=True).params))
             with located("What grad_fn returned"):
                 keywords["grad_fn"] = self._select("gradient", Flat.of(second))
-        run = self._stepper(layers, run, itr, changes, keywords)
-        return tree.rebuild(run.params), self._layout.join(run.entries, run.shared)
+        run = call(params_only=False)
+        new = packing.pack_like(self._layout.join(run.entries, run.shared), states)
+        return tree.rebuild(run.params), new
+
+    def pack(self, states: States) -> States:
+        """The same states in fewer arrays, which makes a step on many small parameters faster.
+
+        Parameters of one group and shape, with at most 4,096 elements, share one array for each
+        buffer and are updated together. Every member that takes states takes packed ones, and
+        `step` returns them packed. `unpack`, `gather` and checkpoints give the usual layout.
+        """
+        states = self.unpack(states)
+        return packing.pack(states, self._layout.members)
+
+    def unpack(self, states: States) -> States:
+        """States in the usual layout, whether or not they were packed."""
+        states = packing.unpack(nfnets.upgrade_states(self._layout, states))
+        self._layout.check(states, layout.device_axis(states))
+        return states
 
     def adopt(self, params: PyTree, old_states: States) -> States:
         """States for this optimizer from another's: after regrouping, unfreezing or a new head.
@@ -202,7 +226,7 @@ class Optimizer:
         """
         if not isinstance(old_states, Mapping):
             raise NfoptError(f"adopt takes (params, old_states); the states are {old_states!r}.")
-        old_states = nfnets.upgrade_states(self._layout, old_states)
+        old_states = packing.unpack(nfnets.upgrade_states(self._layout, old_states))
         if RESERVED not in old_states:
             raise NfoptError(f"These are not an optimizer's states: they have no {RESERVED!r}.")
         tree = Flat.of(params)
@@ -292,13 +316,14 @@ class Optimizer:
         """
         axis = layout.device_axis(self.states())
         if not axis or (devices is not None and axis != (len(devices),)):
-            self._held = device_axis.broadcast(self.gather(), devices, axis_name=axis_name)
+            one = device_axis.gather(self.states()) if axis else self.states()
+            self._held = device_axis.broadcast(one, devices, axis_name=axis_name)
         return self.states()
 
     def gather(self) -> States:
-        """The held states without a device axis. The holder stays as it is."""
+        """The held states unpacked and without a device axis. The holder stays as it is."""
         states = self.states()
-        return device_axis.gather(states) if layout.device_axis(states) else states
+        return packing.unpack(device_axis.gather(states) if layout.device_axis(states) else states)
 
     # Hyperparameters.
 

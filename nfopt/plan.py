@@ -23,6 +23,7 @@ DEFAULT = "default"  # the name of the group that the top level makes
 STORAGE_KEYS = ("sketch", "state_dtype", "rounding")
 GROUP_KEYS = ("name", "opt", "frozen", *SELECTORS)
 TOP_KEYS = ("opt", "groups", "lr_scales")
+MOST_TO_STACK = 4096  # elements. Copying a larger array costs more than its own kernels do.
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +39,14 @@ class Group:
     hypers: Hypers  # with inherited values and defaults
     sketch: Sketch | None = None
     precision: Precision = dataclasses.field(default_factory=Precision)
+
+    @property
+    def can_stack(self) -> bool:
+        """Preconditioners are refreshed under a `cond`, which vmap would run at every step."""
+        rule = self.rule
+        return rule is not None and not (
+            self.sketch or issubclass(rule, JointRule) or rule._reads_path or rule.full_precision
+        )
 
     def takes_from_top(self, name: str) -> bool:
         return self.inherits and name in self.hypers and name not in self.own
@@ -84,6 +93,17 @@ class Plan:
     def trained(self) -> dict[str, jax.ShapeDtypeStruct]:
         shapes = self.model.shapes
         return {path: shapes[path] for path in shapes if self.group_of[path].rule}
+
+    @functools.cached_property
+    def stacks(self) -> dict[str, tuple[str, ...]]:
+        """The small parameters that packed states update together, by the first path of each."""
+        alike: dict[Any, list[str]] = {}
+        for group in filter(lambda group: group.can_stack, self.active):
+            for path in group.paths:
+                shape, placed = self.model.shapes[path], self.model.shardings.get(path)
+                if shape.size <= MOST_TO_STACK and (placed is None or placed.is_fully_replicated):
+                    alike.setdefault((group, shape, path in self.scales), []).append(path)
+        return {paths[0]: tuple(paths) for paths in alike.values() if len(paths) > 1}
 
     def find(self, path: str) -> Group:
         if path not in self.group_of:

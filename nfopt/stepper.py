@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from nfopt import devices, hypers, shardings, stack
+from nfopt import devices, hypers, packing, shardings, stack
 from nfopt.engine import Run
 from nfopt.errors import NfoptError
 from nfopt.hypers import Hypers, declared
@@ -106,7 +106,11 @@ def _results(run: Run, params_only: bool) -> Run:
 
 def _apply(plan: Plan, function: Any, static: Any, params_only: bool, run: Run, args: Any) -> Run:
     def compute(run: Run, args: Any) -> Run:
-        whole = functools.partial(function, plan, static)
+        def whole(run: Run, *args: Any) -> Run:
+            if not packing.is_packed(plan, run.entries, run.shared):
+                return function(plan, static, run, *args)
+            return packing.on_stacks(plan, lambda run: function(plan, static, run, *args), run)
+
         has_device_axis = run.shared["count"].ndim > 0
         return _results((jax.vmap(whole) if has_device_axis else whole)(run, *args), params_only)
 
@@ -127,6 +131,8 @@ def _step(
         inherited = {name: value for name, value in live.items() if group.takes_from_top(name)}
         changes[group.name] = {**inherited, **changes.get(group.name, {})}
     itr = run.shared["count"] if itr is None else itr
+    if "grad_fn" in keywords and packing.is_packed(plan, run.entries, run.shared):
+        keywords = {**keywords, "grad_fn": packing.stacked(plan, keywords["grad_fn"])}
     run = stack.run_stack(plan, layers, run, itr, changes, keywords)
     entries = {p: shardings.keep_replicated(x, run.params[p]) for p, x in run.entries.items()}
     return run.replace(entries=entries)

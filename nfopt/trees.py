@@ -65,9 +65,11 @@ def key_name(key: Any) -> str:
     return jax.tree_util.keystr((key,), simple=True)
 
 
-def nest(entries: Iterable[tuple[Keys, Mapping[str, Any]]]) -> dict[str, Any]:
+def nest(
+    entries: Iterable[tuple[Keys, Mapping[str, Any]]], into: dict[str, Any] | None = None
+) -> dict[str, Any]:
     """Nested dicts with the items of each entry under its keys."""
-    root: dict[str, Any] = {}
+    root = {} if into is None else into
     for keys, entry in entries:
         node = root
         for key in keys:

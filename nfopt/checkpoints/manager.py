@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nfopt import devices, layout
+from nfopt import devices, layout, packing
 from nfopt.checkpoints import arrays, manifest, record
 from nfopt.checkpoints.manifest import DamageError, Json
 from nfopt.dtypes import widen
@@ -71,7 +71,7 @@ class Checkpoints:
                 donated. A failure is then raised by the next `save`, `wait` or `close`.
         """
         opt = self._optimizer("save")
-        state = _without_device_axis(state)
+        state = _unpacked(_without_device_axis(state))
         opt._checked(Flat.of(state.params), state.opt_states)
         Hyper(within="[0, inf)", kind="whole").check("step", np.asarray(state.step).tolist())
         step = int(state.step)
@@ -175,7 +175,7 @@ class Checkpoints:
         content = self._folder.read_manifest(step)
         if like is None:
             return _nested(self._leaves(step, content["arrays"], {}), content["empty"])
-        template = _without_device_axis(like, shapes_only=True)
+        template = _unpacked(_without_device_axis(like, shapes_only=True))
         entries = content["arrays"]
         loose = ("step", "opt_states", "ema_model_state") if adopt else ("step",)
         if self._opt is not None and not adopt:
@@ -187,6 +187,7 @@ class Checkpoints:
         state = state._replace(step=_step_like(step, template.step))
         if adopt:
             state = self._adopted(state, leaves, template)
+        state = state._replace(opt_states=packing.pack_like(state.opt_states, like.opt_states))
         return _with_device_axis(state, like)
 
     def _leaves(self, step: int, entries: list[Json], like: dict[Any, Any]) -> dict[Any, Any]:
@@ -272,6 +273,10 @@ def _without_device_axis(state: TrainState, shapes_only: bool = False) -> TrainS
             "come from, and derive theirs with jax.random.fold_in."
         )
     return state._replace(**devices.gather(fields))
+
+
+def _unpacked(state: TrainState) -> TrainState:
+    return state._replace(opt_states=packing.unpack(state.opt_states))
 
 
 def _shape_on_one_device(leaf: Any) -> Any:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from nfopt import devices, shardings
+from nfopt import devices, packing, shardings
 from nfopt.errors import NfoptError
 from nfopt.layout import States
 from nfopt.train import batches
@@ -93,6 +93,8 @@ class OnMesh(OneDevice):
         return self.body.opt.init(placed, shardings=self._state_shardings(params))
 
     def place(self, state: TrainState) -> TrainState:
+        if packing.packs_in(state.opt_states):
+            raise NfoptError("A step on a mesh takes no packed states. Use opt.unpack, or pmap.")
         layout = jax.tree.map(self._sharding_of, state)
         layout = layout._replace(opt_states=self._state_shardings(state.params))
         return jax.tree.map(shardings.put, state, layout)

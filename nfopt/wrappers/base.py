@@ -100,7 +100,7 @@ def change_where_due(
     if not due:
         return run
     pairs = when(
-        jnp.any(jnp.stack(list(due.values()))),
+        jnp.any(jnp.concatenate([flags.ravel() for flags in due.values()])),
         lambda pairs: {path: change(*pairs[path], path) for path in pairs},
         {path: (run.params[path], run.entries[path][name]) for path in due},
     )

@@ -1,0 +1,63 @@
+"""PyTorch's fused or foreach optimizers as peers, on the kind of device that JAX uses."""
+
+import importlib.util
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+from models import Params
+
+
+@dataclass(frozen=True)
+class Torch:
+    """A class of `torch.optim` with its arguments. `start` fills buffers, by name."""
+
+    name: str
+    arguments: dict[str, Any]
+    start: dict[str, float] = field(default_factory=dict)
+    clip_norm: float | None = None
+
+
+def torch_device() -> str | None:
+    """`None` if PyTorch is not installed, or cannot run where JAX does."""
+    if not importlib.util.find_spec("torch"):
+        return None
+    import torch
+
+    backend = jax.default_backend()
+    return "cpu" if backend == "cpu" else "cuda" if torch.cuda.is_available() else None
+
+
+class TorchPeer:
+    """Has the members of `timing.Peer` that timing and the check of agreement use."""
+
+    def __init__(self, spec: Torch, params: Params, grads: Params) -> None:
+        import torch
+
+        self.spec, self.device = spec, torch_device()
+        self.tree = jax.tree.map(lambda x: torch.tensor(np.array(x), device=self.device), params)
+        self.tensors = jax.tree.leaves(self.tree)
+        self.optimizer = getattr(torch.optim, spec.name)(self.tensors, **spec.arguments)
+        for tensor, grad in zip(self.tensors, jax.tree.leaves(grads), strict=True):
+            tensor.grad = torch.tensor(np.array(grad), device=self.device)
+            if spec.start:
+                buffers = {name: torch.full_like(tensor, x) for name, x in spec.start.items()}
+                self.optimizer.state[tensor] = {"step": torch.tensor(0.0), **buffers}
+
+    @property
+    def params(self) -> Params:
+        return jax.tree.map(lambda tensor: tensor.cpu().numpy(), self.tree)
+
+    def run(self, steps: int) -> float:
+        import torch
+
+        start = time.perf_counter()
+        for _ in range(steps):
+            if self.spec.clip_norm:
+                torch.nn.utils.clip_grad_norm_(self.tensors, self.spec.clip_norm, foreach=True)
+            self.optimizer.step()
+        if self.device == "cuda":
+            torch.cuda.synchronize()
+        return (time.perf_counter() - start) / steps
