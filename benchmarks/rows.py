@@ -4,6 +4,7 @@ Rules have the settings of their best-known recipes. Weight decay is large, so t
 agreement would notice a peer that left it out.
 """
 
+import functools
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -48,10 +49,10 @@ LOOKAHEAD = with_lookahead(6)
 
 def by_path(label: Callable[[str, jax.Array], Any]) -> Callable[[Params], Any]:
     """A mask or labels for optax, from `label(path, param)`."""
-    return lambda params: {
-        module: {name: label(f"{module}/{name}", param) for name, param in arrays.items()}
-        for module, arrays in params.items()
-    }
+    return functools.partial(
+        jax.tree.map_with_path,
+        lambda keys, param: label(jax.tree_util.keystr(keys, simple=True, separator="/"), param),
+    )
 
 
 def is_hidden_matrix(path: str, param: jax.Array) -> bool:

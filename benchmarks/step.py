@@ -24,10 +24,11 @@ STREAM_BYTES = 2**28  # of each of two operands: far more than any cache
 PACKED = "tiny, packed"
 
 LEGEND = """\
-Times are in ms. A speed-up is the peer's time over nfopt's: the median over at most {rounds} rounds,
-with its quartiles. The limit is the bytes that the update must read and write, over the bandwidth
-of p -= g in the same rounds ({bandwidth:.0f} GB/s on average). Pairs are nfopt / optax. Temporary memory is
-XLA's, as a share of the params. Compile time includes tracing. Bold figures miss their targets."""
+Times are in ms. A speed-up is the peer's time over nfopt's: the median over at most {rounds}
+rounds, with its quartiles. The limit is the bytes that the update must read and write, over the
+bandwidth of p -= g in the same rounds ({bandwidth:.0f} GB/s on average). Pairs are nfopt / optax.
+Temporary memory is XLA's, as a share of the params. Compile time includes tracing. Bold figures
+miss their targets."""
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import primitives
 
 
 def maths_dtype(array: Any) -> Any:
@@ -19,6 +18,6 @@ def cast_like(new: jax.Array, old: Any) -> jax.Array:
     """`new` in the type of `old`. A lost weak type would make the caller's jit trace again."""
     if not getattr(old, "weak_type", False):
         return jnp.asarray(new, old.dtype)
-    return primitives.convert_element_type_p.bind(
+    return jax.lax.convert_element_type_p.bind(
         new, new_dtype=old.dtype, weak_type=True, sharding=None
     )

@@ -9,7 +9,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
-from nfopt import joint, single
+from nfopt import joint, single, xla
 from nfopt.hypers import Hypers
 from nfopt.plan import Group, Plan
 from nfopt.registry import require_rowwise
@@ -28,6 +28,8 @@ class Run:
     grads: dict[str, Any]  # without the gradients that are None
     entries: dict[str, Entry]
     shared: dict[str, Any]  # the whole-tree values
+    # What `grad_fn` returned, once it has been called. They take the place of `grads` further in.
+    nearby_grads: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
@@ -43,6 +45,7 @@ class Run:
 def update(plan: Plan, values: Mapping[str, Hypers], run: Run) -> Run:
     """One update of every parameter that has a gradient. `values` is by group name."""
     params, entries, shared = dict(run.params), dict(run.entries), dict(run.shared)
+    zero = xla.opaque_zero(shared["count"])
     for group in plan.active:
         grads = _gradients(group, run)
         if grads and joint.is_joint(group):
@@ -53,25 +56,27 @@ def update(plan: Plan, values: Mapping[str, Hypers], run: Run) -> Run:
             entries.update({path: {**entries[path], **state[path]} for path in state})
         # Under a jit of its own, the rule is traced once for each shape, not for each array.
         update_array = jax.jit(
-            functools.partial(single.update, group, values[group.name]), static_argnums=0
+            functools.partial(single.update, group, values[group.name], zero), static_argnums=0
         )
         for path, grad in grads.items():
             label = path if group.rule and group.rule._reads_path else group.paths[0]
             update_here = functools.partial(update_array, label)
-            if entries[path]["step"].ndim:
+            param, entry, own = params[path], entries[path], _scale_and_seed(plan, group, path)
+            if entry["step"].ndim:
+                each = [_scale_and_seed(plan, group, member) for member in plan.stacks[path]]
+                own = jax.tree.map(lambda *numbers: jnp.array(numbers), *each)
                 update_here = functools.partial(_update_stack, update_here)
-                own = [_scale_and_seed(plan, group, member) for member in plan.stacks[path]]
-                scale, seed = jax.tree.map(lambda *numbers: jnp.array(numbers), *own)
-            else:
-                scale, seed = _scale_and_seed(plan, group, path)
-            params[path], entries[path] = update_here(
-                params[path], grad, entries[path], scale, seed
-            )
-    return Run(params, run.grads, entries, {**shared, "count": shared["count"] + 1})
+            elif jnp.ndim(param) > plan.trained[path].ndim:
+                update_here = functools.partial(_update_lifted, update_here)
+            params[path], entries[path] = update_here(param, grad, entry, *own)
+    shared["count"] = shared["count"] + 1
+    return run.replace(params=params, entries=entries, shared=shared)
 
 
 def _scale_and_seed(plan: Plan, group: Group, path: str) -> tuple[Any, Any]:
-    return plan.scales.get(path), seed_of(path) if group.precision.changes() else None
+    return plan.scales.get(path), xla.hide(
+        int(seed_of(path))
+    ) if group.precision.changes() else None
 
 
 def _update_stack(update: Any, param: Any, grad: Any, entry: Entry, *own: Any) -> tuple[Any, Entry]:
@@ -79,6 +84,14 @@ def _update_stack(update: Any, param: Any, grad: Any, entry: Entry, *own: Any) -
     step = entry["step"]
     param, entry = jax.vmap(update)(param, grad, {**entry, "step": step.ravel()}, *own)
     return param, {**entry, "step": entry["step"].reshape(step.shape)}
+
+
+def _update_lifted(
+    update: Any, param: Any, grad: Any, entry: Entry, *own: Any
+) -> tuple[Any, Entry]:
+    """The update of a parameter under an axis of length 1: see `lifting`."""
+    axes = jax.tree.map(lambda x: 0 if x.ndim else None, entry)
+    return jax.vmap(update, (0, 0, axes, None, None), (0, axes))(param, grad, entry, *own)
 
 
 def _gradients(group: Group, run: Run) -> dict[str, Any]:

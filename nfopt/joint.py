@@ -46,12 +46,13 @@ def moves(
     wide = {path: widen(params[path]) for path in group.paths}
     traced, shapes = jax.make_jaxpr(lambda x: init(plan, group, values, x), return_shape=True)(wide)
     # `states()` knows no parameter values, so what starts from them is made at the first update.
-    from_params = jax.tree.unflatten(jax.tree.structure(shapes), reads_input(traced.jaxpr))
+    structure, leaves = jax.tree.structure(shapes), jax.tree.leaves(wide)
+    from_params = jax.tree.unflatten(structure, reads_input(traced.jaxpr))
     first = jnp.all(jnp.stack([held[path]["step"] == 0 for path in group.paths]))
     state = jax.tree.map(
         lambda again, fresh, old: jnp.where(first, fresh, old) if again else old,
         from_params,
-        init(plan, group, values, wide),
+        jax.tree.unflatten(structure, jax.core.eval_jaxpr(traced.jaxpr, traced.consts, *leaves)),
         {owner: {name: held[owner][name] for name in part} for owner, part in shapes.items()},
     )
     dense = {

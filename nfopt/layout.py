@@ -1,5 +1,6 @@
 """The states: their nesting, shapes and placement."""
 
+import copy
 import functools
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
@@ -33,9 +34,11 @@ class _Spec(NamedTuple):
         return cls(tree, treedef, [leaf.shape for leaf in leaves])
 
     def fits(self, states: Any, lead: tuple[int, ...]) -> bool:
-        leaves, treedef = jax.tree.flatten(states)
-        shapes = [lead + shape for shape in self.shapes] if lead else self.shapes
-        return self.treedef == treedef and [getattr(x, "shape", ()) for x in leaves] == shapes
+        try:
+            found = [leaf.shape for leaf in self.treedef.flatten_up_to(states)]
+        except (AttributeError, TypeError, ValueError):
+            return False
+        return found == ([lead + shape for shape in self.shapes] if lead else self.shapes)
 
 
 class Layout:
@@ -65,6 +68,12 @@ class Layout:
                 group.precision.check_applied([self.entries[path] for path in group.paths])
         self.tree = self.join(self.entries, self.shared)
         self._spec = _Spec.of(self.tree)
+
+    def for_same_buffers(self, plan: Plan) -> "Layout":
+        """This layout, for a plan that differs only in numbers."""
+        twin = copy.copy(self)
+        twin.plan, twin._joint = plan, [group for group in plan.active if joint.is_joint(group)]
+        return twin
 
     @functools.cached_property
     def members(self) -> list[tuple[Keys, ...]]:
@@ -144,8 +153,7 @@ class Layout:
         common = shardings.widest(of_params.values())
         mesh = getattr(common, "mesh", None) if mesh is None else mesh
         if shard_over is not None:
-            if mesh is None:
-                raise NfoptError("shard_over needs a mesh. Pass mesh=, or params that are on one.")
+            assert mesh is not None
             shardings.check_axis(mesh, shard_over)
 
         def place_entry(entry: Entry, param: Any, sharding: Sharding | None) -> Entry:

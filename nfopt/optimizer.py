@@ -186,18 +186,19 @@ class Optimizer:
         keywords = {name: value for name, value in keywords.items() if value is not None}
         stack.check_keywords(layers, keywords)
 
-        def call(params_only: bool) -> engine.Run:
-            usable = packing.fit_for(
-                self._plan, states, trained, gradients, keywords.get("grad_fn")
-            )
-            run = engine.Run(trained, gradients, *self._layout.split(usable))
+        def call(nearby_grads: dict[str, Any], params_only: bool) -> engine.Run:
+            trees = (trained, gradients, *([] if params_only or not grad_fn else [nearby_grads]))
+            entries, shared = self._layout.split(packing.fit_for(self._plan, states, *trees))
+            run = engine.Run(trained, gradients, entries, shared, nearby_grads)
             return self._stepper(layers, run, itr, changes, keywords, params_only)
 
+        nearby_grads = {}
         if (grad_fn := keywords.pop("grad_fn", None)) is not None:
-            second = grad_fn(tree.rebuild(call(params_only=True).params))
+            second = grad_fn(tree.rebuild(call({}, params_only=True).params))
             with located("What grad_fn returned"):
-                keywords["grad_fn"] = self._select("gradient", Flat.of(second))
-        run = call(params_only=False)
+                nearby_grads = self._select("gradient", Flat.of(second))
+            keywords["grad_fn"] = ()  # It has been called.
+        run = call(nearby_grads, params_only=False)
         new = packing.pack_like(self._layout.join(run.entries, run.shared), states)
         return tree.rebuild(run.params), new
 

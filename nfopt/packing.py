@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nfopt import shardings
+from nfopt import shardings, xla
 from nfopt.dtypes import cast_like
 from nfopt.engine import Entry, Run
 from nfopt.errors import some
@@ -121,10 +121,10 @@ def is_packed(plan: Plan, entries: Mapping[str, Entry], shared: Entry) -> bool:
     return getattr(step, "ndim", 0) > getattr(shared.get("count"), "ndim", 1)
 
 
-def fit_for(plan: Plan, states: States, *trees: Mapping[str, Any] | None) -> States:
+def fit_for(plan: Plan, states: States, *trees: Mapping[str, Any]) -> States:
     """`states`, unpacked unless the params and gradients in `trees` can be stacked."""
     for paths in plan.stacks.values() if packs_in(states) else ():
-        for tree in (tree for tree in trees if tree is not None):
+        for tree in trees:
             arrays = [tree.get(path) for path in paths]
             if (
                 any(x is None or is_sparse(x) for x in arrays)
@@ -140,11 +140,11 @@ def fit_for(plan: Plan, states: States, *trees: Mapping[str, Any] | None) -> Sta
     return states
 
 
-def stacked(plan: Plan, arrays: Mapping[str, Any]) -> dict[str, Any]:
+def _stacked(plan: Plan, arrays: Mapping[str, Any]) -> dict[str, Any]:
     """Params or gradients, with each stack as one array under its first path."""
     members = {path for paths in plan.stacks.values() for path in paths}
     together = {
-        first: jnp.stack([arrays[path] for path in paths])
+        first: xla.stack([arrays[path] for path in paths])
         for first, paths in plan.stacks.items()
         if first in arrays
     }
@@ -153,19 +153,21 @@ def stacked(plan: Plan, arrays: Mapping[str, Any]) -> dict[str, Any]:
 
 def on_stacks(plan: Plan, function: Callable[[Run], Run], run: Run) -> Run:
     """`function(run)` for packed entries. To wrappers, each stack is then one parameter."""
-    params = stacked(plan, run.params)
-    scalars = {name for layer in plan.layers for name in layer.wrapper.buffers} | {"step"}
+    params = _stacked(plan, run.params)
 
     def widened(entry: Entry, ndim: int) -> Entry:
         """Each member's scalars get axes, so that they broadcast against the stack."""
-        names = [name for name in scalars & entry.keys() if entry[name].ndim == 1]
-        return entry | {name: jnp.expand_dims(entry[name], range(1, ndim)) for name in names}
+        return entry | {
+            name: jnp.expand_dims(entry[name], range(1, ndim)) for name in plan.counters
+        }
 
     entries = {path: widened(run.entries[path], params[path].ndim) for path in plan.stacks}
-    new = function(Run(params, stacked(plan, run.grads), run.entries | entries, run.shared))
+    grads, nearby_grads = _stacked(plan, run.grads), _stacked(plan, run.nearby_grads)
+    new = function(Run(params, grads, run.entries | entries, run.shared, nearby_grads))
     params, entries = dict(new.params), dict(new.entries)
+    zero = xla.opaque_zero(new.shared["count"])
     for first, paths in plan.stacks.items():
-        for path, row in zip(paths, jnp.unstack(new.params[first]), strict=True):
+        for path, row in zip(paths, xla.unstack(new.params[first], zero), strict=True):
             params[path] = cast_like(row, run.params[path])
         entries[first] = jax.tree.map(
             lambda x, old: x.reshape(old.shape), entries[first], run.entries[first]

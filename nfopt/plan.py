@@ -105,6 +105,11 @@ class Plan:
                     alike.setdefault((group, shape, path in self.scales), []).append(path)
         return {paths[0]: tuple(paths) for paths in alike.values() if len(paths) > 1}
 
+    @functools.cached_property
+    def counters(self) -> set[str]:
+        """The names of the scalars that the engine and the wrappers keep for each parameter."""
+        return {"step", *(name for layer in self.layers for name in layer.wrapper.scalars)}
+
     def find(self, path: str) -> Group:
         if path not in self.group_of:
             raise NfoptError(f"No parameter has the path {path!r}. {nearest(path, self.group_of)}")

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from nfopt import hypers
+from nfopt import hypers, xla
 from nfopt.dtypes import cast_like, maths_dtype, widen
 from nfopt.errors import NfoptError, located
 from nfopt.hypers import Hypers
@@ -55,6 +55,7 @@ def init(group: Group, path: str, param: jax.Array) -> Entry:
 def update(
     group: Group,
     values: Hypers,
+    zero: jax.Array,
     path: str,
     param: Any,
     grad: Any,
@@ -63,7 +64,8 @@ def update(
     seed: Any,
 ) -> tuple[jax.Array, Entry]:
     """The new parameter and state. `scale` multiplies the rate, and `seed` is for rounding."""
-    dtype, step = maths_dtype(param), entry["step"] + 1
+    # With a plain 1, XLA would copy the old count and repeat the sum for each of its readers.
+    dtype, step = maths_dtype(param), entry["step"] + (1 - zero)
     rule = _bind(group, scale_rate(values, scale), dtype)
     shapes, reads_param = _trace_init(group, path, param)
     if COMPENSATION in entry:
@@ -79,7 +81,8 @@ def update(
     old, is_narrow = widen(rows.take(param)), param.dtype.itemsize == 2
 
     def bits(name: str, shape: tuple[int, ...]) -> jax.Array:
-        return hashing.random_bits(hashing.mix(step.astype(jnp.uint32), seed), name, rows, shape)
+        key = hashing.mix(step.astype(jnp.uint32), xla.reveal(seed, zero))
+        return hashing.random_bits(key, name, rows, shape)
 
     def apply(held: Buffers) -> tuple[jax.Array, Buffers]:
         buffers = jax.tree.map(lambda x: _to_maths(x, dtype), held)

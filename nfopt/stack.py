@@ -41,15 +41,17 @@ def _by_group(plan: Plan, wrapper: type[Wrapper], groups: Any) -> dict[str, Hype
     return checked
 
 
-def bind(plan: Plan, layer: Layer, itr: Any, changes: Mapping[str, Hypers]) -> tuple[Any, Any]:
-    """The wrapper at step `itr`, and a function that gives it for a path's group."""
+def bind(
+    plan: Plan, layer: Layer, itr: Any, changes: Mapping[str, Hypers], **keywords: Any
+) -> tuple[Any, Call]:
+    """The wrapper at step `itr`, and what it is told about that step."""
 
-    @functools.cache
-    def for_group(name: str | None) -> Wrapper:
+    def of_group(name: str | None) -> Wrapper:
         given = {**layer.values(name), **changes.get(layer.scope(name), {})}
         return layer.wrapper(**hypers.evaluate(layer.wrapper, given, itr))
 
-    return for_group(None), lambda path: for_group(plan.group_of[path].name)
+    groups = {group.name: of_group(group.name) for group in plan.active if layer.wrapper.per_group}
+    return of_group(None), Call(keywords, lambda path: plan.group_of[path].name, groups)
 
 
 def run_stack(
@@ -66,17 +68,13 @@ def run_stack(
         values = {g.name: single.group_values(g, itr, changes.get(g.name, {})) for g in plan.active}
         return engine.update(plan, values, run)
 
-    if "grad_fn" in keywords:
-        keywords = {**keywords, "grad_fn": engine.coalesced(keywords["grad_fn"], run.params)}
     inner: Inner = update
     ordered = sorted(layers, key=lambda layer: layer.wrapper.follows_updates)
-    for depth in reversed(range(len(ordered))):
-        wrapper, at = bind(plan, ordered[depth], itr, changes)
-        # A keyword goes no further in than the wrapper that reads it.
-        spent = {keyword for outer in ordered[:depth] for keyword in outer.wrapper.keywords}
-        call = Call({name: x for name, x in keywords.items() if name not in spent}, at)
+    for layer in reversed(ordered):
+        wrapper, call = bind(plan, layer, itr, changes, **keywords)
         inner = functools.partial(wrapper.update, inner=inner, call=call)
-    return inner(run.replace(grads=engine.coalesced(run.grads, run.params)))
+    grads, nearby = (engine.coalesced(x, run.params) for x in (run.grads, run.nearby_grads))
+    return inner(run.replace(grads=grads, nearby_grads=nearby))
 
 
 def trailing_weights(plan: Plan, layer: Layer, run: Run) -> Run:
@@ -89,8 +87,8 @@ def trailing_weights(plan: Plan, layer: Layer, run: Run) -> Run:
 
 
 def sync_lookahead(plan: Plan, layer: Layer, run: Run) -> Run:
-    wrapper, at = bind(plan, layer, run.shared["count"], {})
-    return wrapper.sync_now(run, Call({}, at))
+    wrapper, call = bind(plan, layer, run.shared["count"], {})
+    return wrapper.sync_now(run, call)
 
 
 def check_keywords(layers: Sequence[Layer], keywords: Mapping[str, Any]) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from nfopt import devices, hypers, packing, shardings, stack
+from nfopt import devices, hypers, lifting, packing, shardings, stack
 from nfopt.engine import Run
 from nfopt.errors import NfoptError
 from nfopt.hypers import Hypers, declared
@@ -59,8 +59,11 @@ class Stepper:
         """`function(plan, static, run, *args)`, compiled. Results stay where their inputs were."""
         self.traced = self.traced or isinstance(jax.lax.full((), 0), jax.core.Tracer)
         if self._compiled is None:
-            self._compiled = jax.jit(functools.partial(_apply, self.plan), static_argnums=(0, 1, 2))
-        new = self._compiled(function, static, params_only, run, args)
+            self._compiled = jax.jit(
+                functools.partial(_apply, self.plan), static_argnums=(0, 1, 2, 3)
+            )
+        lift = not params_only and any(map(lifting.is_from_pmap, run.params.values()))
+        new = self._compiled(function, static, params_only, lift, run, args)
         placed = devices.placement(next(iter(jax.tree.leaves(new)), None))
         if placed is not None and placed.num_devices > 1:
             return shardings.placed_like(new, _results(run, params_only))
@@ -68,24 +71,19 @@ class Stepper:
 
     def set(self, name: str, value: Any) -> None:
         """Swaps in a plan with another value for a top-level hyperparameter."""
-        old, layout = self.plan, Layout(self.plan.with_top(name, value))
-        for path, entry in {**layout.entries, RESERVED: layout.shared}.items():
-            before = self.layout.entries.get(path, self.layout.shared)
-            if entry != before:
-                raise NfoptError(
-                    f"That would change the buffers of {path!r} from {sorted(before)} to "
-                    f"{sorted(entry)}. Build a new optimizer, and carry the states over with adopt."
-                )
-        self.layout = layout
+        old, plan = self.plan, self.plan.with_top(name, value)
         heirs = [group for group in old.active if group.takes_from_top(name)]
         hyper = declared(old.rule).get(name) if heirs else None
         was_number = hyper and all(hyper.varies(group.hypers[name]) for group in heirs)
         if hyper and hyper.kind == "number" and was_number and hypers.is_number(value):
+            # Such a number can be traced, so no buffer's shape depends on it.
+            self.layout = self.layout.for_same_buffers(plan)
             self._live[name] = value
         else:
+            self.layout = self._checked(Layout(plan))
             self._live, self._compiled = {}, None
 
-        if not heirs and name != "betas" and layout.plan.layers == old.layers:
+        if not heirs and name != "betas" and plan.layers == old.layers:
             _warn(f"No group inherits {name} from the top level, so setting it does nothing.")
         elif self.wrapped:
             _warn(f"A wrapper of this optimizer keeps the old {name}. Set it on the wrapper.")
@@ -95,24 +93,42 @@ class Stepper:
                 f"without recompiling, pass overrides={{{name!r}: value}} to step."
             )
 
+    def _checked(self, layout: Layout) -> Layout:
+        for path, entry in {**layout.entries, RESERVED: layout.shared}.items():
+            before = self.layout.entries.get(path, self.layout.shared)
+            if entry != before:
+                raise NfoptError(
+                    f"That would change the buffers of {path!r} from {sorted(before)} to "
+                    f"{sorted(entry)}. Build a new optimizer, and carry the states over with adopt."
+                )
+        return layout
+
 
 def _warn(message: str) -> None:
     warnings.warn(message, stacklevel=4)
 
 
 def _results(run: Run, params_only: bool) -> Run:
-    return Run(run.params, {}, {}, {}) if params_only else run.replace(grads={})
+    return (
+        Run(run.params, {}, {}, {}) if params_only else Run(run.params, {}, run.entries, run.shared)
+    )
 
 
-def _apply(plan: Plan, function: Any, static: Any, params_only: bool, run: Run, args: Any) -> Run:
+def _apply(
+    plan: Plan, function: Any, static: Any, params_only: bool, lift: bool, run: Run, args: Any
+) -> Run:
+    def on_one_device(run: Run, *args: Any) -> Run:
+        def call(run: Run) -> Run:
+            return function(plan, static, run, *args)
+
+        lifted = functools.partial(lifting.on_lifted, plan, call) if lift else call
+        is_packed = packing.is_packed(plan, run.entries, run.shared)
+        new = packing.on_stacks(plan, lifted, run) if is_packed else lifted(run)
+        return _results(new, params_only)
+
     def compute(run: Run, args: Any) -> Run:
-        def whole(run: Run, *args: Any) -> Run:
-            if not packing.is_packed(plan, run.entries, run.shared):
-                return function(plan, static, run, *args)
-            return packing.on_stacks(plan, lambda run: function(plan, static, run, *args), run)
-
         has_device_axis = run.shared["count"].ndim > 0
-        return _results((jax.vmap(whole) if has_device_axis else whole)(run, *args), params_only)
+        return (jax.vmap(on_one_device) if has_device_axis else on_one_device)(run, *args)
 
     return shardings.like_input(compute, _results(run, params_only), run, args)
 
@@ -131,8 +147,6 @@ def _step(
         inherited = {name: value for name, value in live.items() if group.takes_from_top(name)}
         changes[group.name] = {**inherited, **changes.get(group.name, {})}
     itr = run.shared["count"] if itr is None else itr
-    if "grad_fn" in keywords and packing.is_packed(plan, run.entries, run.shared):
-        keywords = {**keywords, "grad_fn": packing.stacked(plan, keywords["grad_fn"])}
     run = stack.run_stack(plan, layers, run, itr, changes, keywords)
     entries = {p: shardings.keep_replicated(x, run.params[p]) for p, x in run.entries.items()}
     return run.replace(entries=entries)

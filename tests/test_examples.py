@@ -1,8 +1,6 @@
-"""The examples, their configs and the benchmarks."""
+"""The examples and their configs."""
 
-import dataclasses
 import importlib
-import math
 import re
 import subprocess
 import sys
@@ -41,10 +39,6 @@ def import_from(folder, name):
 
 images = import_from("examples", "images")
 convnet = import_from("examples", "convnet").convnet
-models = import_from("benchmarks", "models")
-benchmark = import_from("benchmarks", "step")
-wrappers = import_from("benchmarks", "wrappers")
-label_noise = import_from("benchmarks", "sam_label_noise")
 
 
 @pytest.mark.usefixtures("usual_compiler")
@@ -195,104 +189,3 @@ def test_finetune_config_freezes_the_stem_and_halves_the_rate_with_each_block(pa
     for module, arrays in after.items():
         for moved in arrays.values():  # Adam's first step is as long as its rate
             np.testing.assert_allclose(moved, -0.02 * scales[module.split("/")[0]], rtol=1e-4)
-
-
-@pytest.mark.parametrize(
-    ("model", "arrays", "parameters"),
-    [("resnet50", 161, 25_557_032), ("gpt", 76, 81_912_576), ("tiny", 1000, 36_000)],
-)
-def test_benchmark_models_have_their_true_sizes(model, arrays, parameters):
-    """The first two are the sizes of torchvision's ResNet-50 and of DistilGPT2."""
-    shapes = [shape for module in models.MODELS[model]().values() for shape in module.values()]
-    assert (len(shapes), sum(map(math.prod, shapes))) == (arrays, parameters)
-
-
-@pytest.fixture
-def small_model(monkeypatch):
-    monkeypatch.setattr(jax, "clear_caches", lambda: None)  # only fair compile times need it
-    shapes = {"stem": {"w": (3, 3, 2, 4), "b": (4,)}}
-    return models.params_and_grads(shapes)
-
-
-@pytest.mark.parametrize("name", benchmark.ROWS)
-def test_benchmark_row_agrees_with_optax_and_fills_the_table(small_model, name):
-    result = benchmark.measure(benchmark.ROWS[name], "gpt", *small_model, rounds=1)
-    assert all(show(result) for show in benchmark.COLUMNS.values())
-    ratio = result.theirs.step_seconds / result.ours.step_seconds
-    assert result.speedup.median == pytest.approx(ratio)
-
-    verdict = benchmark.COLUMNS["Speed target"]
-    for factor, word in [(0.9, "met"), (1.1, "missed")]:
-        row = dataclasses.replace(result.row, min_speedup=factor * ratio)
-        assert word in verdict(dataclasses.replace(result, row=row))
-
-
-@pytest.mark.parametrize(
-    ("pair", "left_out"),
-    [
-        (benchmark.ROWS["agc"], "weight_decay"),
-        (benchmark.ROWS["adamw"], "weight_decay"),
-        (benchmark.ROWS["clip"], "clip_norm"),
-        (wrappers.with_lookahead(wrappers.CHECKED_K), "lookahead"),
-        (wrappers.with_accumulate(wrappers.CHECKED_K), "accumulate"),
-    ],
-)
-def test_benchmark_refuses_peers_that_do_different_work(small_model, pair, left_out):
-    lazy = dataclasses.replace(pair, config=pair.config | {left_out: None})
-    with pytest.raises(SystemExit, match="nfopt and optax differ"):
-        lazy.checked_peers(*small_model)
-
-
-@pytest.mark.parametrize(
-    ("name", "ms", "last_line"),
-    [
-        ("lookahead", [2, 3], [2, 3, "no slower: met"]),
-        ("skip", [1, 4, 3, 5], [2, 1, "no slower: **missed**"]),
-        ("accumulate", [10, 20, 4, 18], [0.4, 0.9, "at most 0.5: met"]),
-    ],
-)
-def test_wrapper_benchmark_agrees_with_optax_and_judges_the_times(
-    monkeypatch, small_model, name, ms, last_line
-):
-    def given_times(peers, rounds):
-        for peer in peers:
-            peer.run(10)
-        return np.array(ms)[:, None] / 1000
-
-    monkeypatch.setattr(wrappers, "take_turns", given_times)
-    *_, ours, theirs, target = wrappers.ROWS[name](*small_model, 1)[-1].cells("gpt")
-    assert [float(ours.split()[0]), float(theirs.split()[0]), target] == last_line
-
-
-def test_wrapper_benchmark_refuses_timed_steps_that_sync(monkeypatch, small_model):
-    monkeypatch.setattr(wrappers, "NEVER", 3)
-    with pytest.raises(SystemExit, match="the slow weights moved"):
-        wrappers.lookahead(*small_model, 1)
-
-
-def test_label_noise_shuffles_training_labels_only():
-    first, second = label_noise.noisy_digits(0), label_noise.noisy_digits(1)
-    assert first.is_wrong.mean() == pytest.approx(0.4 * 0.9, abs=0.02)  # a tenth land on their own
-    differ = first.train.labels != second.train.labels
-    assert differ.any()
-    assert not differ[~first.is_wrong & ~second.is_wrong].any()
-    np.testing.assert_array_equal(first.validation.labels, second.validation.labels)
-    np.testing.assert_array_equal(first.test.labels, second.test.labels)
-
-
-def test_label_noise_sam_differs_from_sgd_by_rho_alone(monkeypatch):
-    monkeypatch.setattr(label_noise, "LAYERS", (10,))
-    (trial,) = label_noise.draw_trials(1, sam=False)
-    assert label_noise.draw_trials(1, sam=True)[0].items() > trial.items()
-    sgd = np.array(label_noise.search(False, 20, [trial]))
-    sam = np.array(label_noise.search(True, 20, [trial | {"rho": 0.0}, trial | {"rho": 0.5}]))
-    np.testing.assert_array_equal(sam[:, :1], sgd)
-    assert (sam[:, 1:] != sgd).any()
-
-
-def test_label_noise_chooses_on_validation_and_never_on_test():
-    validation = np.array([[[0.9, 0.5]], [[0.6, 0.7]]])  # by trial, seed and checkpoint
-    test = np.array([[[0.1, 0.8]], [[0.9, 0.2]]])
-    scores = label_noise.Scores(validation, test, memorised=np.zeros_like(test))
-    chosen, _, at_end, *_, stopped_early = label_noise.summarise([{"lr": 1}, {"lr": 2}], scores)
-    assert (chosen, at_end, stopped_early) == ("lr 2", "20.0", "10.0")

@@ -1,5 +1,7 @@
 """State in bfloat16 and int8, and small updates to 16-bit parameters."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -173,3 +175,30 @@ def test_adopt_between_precisions():
 def test_errors(settings, message):
     with pytest.raises(ValueError, match=message):
         nfopt.from_config(normal((4, 3)), {"opt": "Adam", "lr": 0.1, **settings})
+
+
+@dataclasses.dataclass(frozen=True)
+class KeepsACopy(nfopt.Rule):
+    lr: float
+
+    def init(self, param):
+        return {"copy": jnp.zeros_like(param)}
+
+    def update(self, param, grad, buffers, t):
+        moved = param - self.lr * grad
+        return 0.5 * moved, {"copy": moved}
+
+
+@pytest.mark.parametrize("state_dtype", NARROW)
+def test_a_rule_reads_its_averages_as_stored_and_all_else_exactly(state_dtype):
+    start, grad = normal((2, 4, 300))
+    opt = nfopt.SGD({"t": start}, 1, momentum=0.9, state_dtype=state_dtype)
+    got, states = run(opt, start, [grad])
+    entry = states["t"]
+    m = Int8("momentum", True).decode(entry) if state_dtype == "int8" else entry["momentum"]
+    np.testing.assert_array_equal(got, start - np.float32(m))
+    np.testing.assert_allclose(np.float32(m), grad, rtol=1 / 8, atol=1e-4)
+
+    config = {"opt": KeepsACopy, "lr": 1, "state_dtype": state_dtype}
+    got, _ = run(nfopt.from_config({"t": start}, config), start, [grad])
+    np.testing.assert_array_equal(got, 0.5 * (start - grad))

@@ -8,13 +8,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
-from jax.extend import source_info_util
-from jax.extend.core import Literal
 
 from nfopt import varying
 from nfopt.autodiff.lookups import find_lookup
 from nfopt.errors import NfoptError
-from nfopt.jaxprs import bind
+from nfopt.jaxprs import bind, context_of, is_literal, source_of
 from nfopt.sparse import PADDING
 
 # A site is one lookup in the program: its table's path, and the equations that lead to it.
@@ -83,13 +81,12 @@ class Rewriter:
         env.update(zip(jaxpr.invars, args, strict=True))
 
         def read(var: Any) -> Any:
-            return var.val if isinstance(var, Literal) else env[var]
+            return var.val if is_literal(var) else env[var]
 
         ids: BySite = {}
         for index, eqn in enumerate(jaxpr.eqns):
-            inputs, source = [read(var) for var in eqn.invars], eqn.source_info
-            names = source_info_util.current_name_stack() + source.name_stack
-            with source_info_util.user_context(source.traceback, name_stack=names), eqn.ctx.manager:
+            inputs = [read(var) for var in eqn.invars]
+            with context_of(eqn):
                 if any(isinstance(x, Table) for x in inputs):
                     outputs, found = self._with_table(eqn, inputs, nudges, (*place, index))
                     ids.update(found)
@@ -113,7 +110,7 @@ class Rewriter:
         self, eqn: Any, inputs: list[Any], nudges: BySite, place: tuple[int, ...]
     ) -> tuple[list[Any], BySite]:
         name, first = eqn.primitive.name, inputs[0]
-        use = f"`{name}` at {source_info_util.summarize(eqn.source_info) or 'an unknown line'}"
+        use = f"`{name}` at {source_of(eqn)}"
         nudges = {site: x for site, x in nudges.items() if site[1][: len(place)] == place}
         if name == "jit":
             return self.run(eqn.params["jaxpr"], inputs, nudges, place)

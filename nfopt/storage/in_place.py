@@ -10,9 +10,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Literal
 
-from nfopt.jaxprs import bind, reads_input
+from nfopt.jaxprs import bind, is_literal, reads_input
 from nfopt.storage.precision import Arrays, Format, RandomBits
 
 Apply = Callable[[Arrays], tuple[Any, Arrays]]  # the rule: buffers -> (a result, new buffers)
@@ -25,8 +24,8 @@ def update(
     """The first result of `apply`, and the new buffers as stored.
 
     A block's scale needs the new values in one pass, and its codes need them in the next. So every
-    value has a twin, computed from inputs with `zero` added: a boolean that XLA cannot know to be
-    false, so that it does not merge the two and store the result. Unused twins cost nothing.
+    value has a twin, computed from inputs with `zero` added. That is an `opaque_zero`, so XLA does
+    not merge the two and store the result. Unused twins cost nothing.
     """
 
     def disguise(x: Any) -> Any:
@@ -54,7 +53,7 @@ def update(
     }
 
     def read(variables: Any, side: int) -> list[Any]:
-        return [var.val if isinstance(var, Literal) else values[var][side] for var in variables]
+        return [var.val if is_literal(var) else values[var][side] for var in variables]
 
     encoded: dict[str, Arrays] = {}
     for eqn in jaxpr.eqns:

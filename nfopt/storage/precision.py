@@ -75,7 +75,12 @@ class Precision:
         else:
             wanted = {n: dtype for n, dtype in self.state_dtype.items() if n in floats}
         kinds = {"float32": Format, "bfloat16": BFloat16, "int8": Int8}
-        return {n: kinds[wanted.get(n, "float32")](n, n not in non_negative) for n in buffers}
+        return {
+            name: kinds[wanted.get(name, "float32")](
+                name, name not in non_negative, getattr(x, "dtype", None)
+            )
+            for name, x in buffers.items()
+        }
 
 
 def _dtype_name(dtype: Any) -> str:
@@ -90,6 +95,7 @@ class Format:
 
     name: str
     signed: bool
+    dtype: Any = jnp.float32  # in which the rule sees it
 
     @property
     def keys(self) -> tuple[str, ...]:
@@ -113,7 +119,7 @@ class BFloat16(Format):
         return {self.name: round_stochastically(value, jnp.bfloat16, bits)}
 
     def decode(self, stored: Arrays) -> Any:
-        return stored[self.name].astype(jnp.float32)
+        return stored[self.name].astype(self.dtype)
 
 
 class Int8(Format):
@@ -149,7 +155,7 @@ class Int8(Format):
         scale = _spread(stored[self.name + SCALE].astype(jnp.int32), code.shape)
         level = jnp.where(code == 0, 0, jnp.abs(code) + scale - self._top)
         size = jax.lax.bitcast_convert_type(level << 20, jnp.float32)
-        return jnp.where(code < 0, -size, size)
+        return jnp.where(code < 0, -size, size).astype(self.dtype)
 
 
 def _level(value: jax.Array, carry: Any) -> jax.Array:

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from nfopt import xla
 from nfopt.errors import NfoptError, suggest
 from nfopt.storage import in_place
 from nfopt.storage.in_place import Apply
@@ -34,7 +35,7 @@ class Store:
         """The first result of `apply(buffers)`, and the changed part of `entry`."""
         stored = self._take(entry, rows)
         if any(form.is_narrow for form in self.formats.values()):
-            result, new = in_place.update(apply, self.formats, stored, bits, zero=t < 0)
+            result, new = in_place.update(apply, self.formats, stored, bits, xla.opaque_zero(t))
         else:
             result, new = apply(stored)
         return result, _put(entry, rows, new)

@@ -19,8 +19,8 @@ from nfopt.optimizer import Optimizer
 from nfopt.params import RESERVED
 from nfopt.train.gradients import Arrays, Averager, Objective, Outcome
 from nfopt.trees import Flat, PyTree, is_trainable
-from nfopt.wrappers.base import when
 from nfopt.wrappers.sam import second_gradients
+from nfopt.xla import when
 
 
 class TrainState(NamedTuple):

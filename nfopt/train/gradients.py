@@ -96,7 +96,8 @@ class Averager:
         axis_name: str | None,
     ) -> None:
         self.axis_name = axis_name
-        self.is_whole = micro_batches == 1 and axis_name is None and weight_fn is None
+        self.count = micro_batches * (1 if axis_name is None else jax.lax.axis_size(axis_name))
+        self.is_weighted = weight_fn is not None
         self.parts = batches.split(batch, micro_batches)
         # A part's key goes by its place in the whole batch, however that is spread over devices.
         first = 0 if axis_name is None else jax.lax.axis_index(axis_name) * micro_batches
@@ -110,19 +111,30 @@ class Averager:
                 f"got shape {jnp.shape(weights)[1:]}."
             )
         weights = jnp.asarray(weights, float)
-        self.weight = self._sum_over_devices(jnp.sum(weights))
+        self.weight = (
+            self._sum_over_devices(jnp.sum(weights))
+            if self.is_weighted
+            else self.count * weights[0]
+        )
         self.shares = weights / jnp.where(self.weight != 0, self.weight, 1)
 
     def __call__(self, evaluate: Callable[[jax.Array, PyTree], Outcome]) -> Outcome:
         """The mean of `evaluate(key, part)`. What is not a float comes from the first part."""
+        total = self._sum(evaluate)
+        if self.is_weighted or self.count == 1:
+            return total
+        # Divided last, where XLA fuses it with the update. Before the sum, it is a pass of its own.
+        return jax.tree.map(lambda x: x / self.count if is_trainable(x) else x, total)
+
+    def _sum(self, evaluate: Callable[[jax.Array, PyTree], Outcome]) -> Outcome:
         inputs = (self.keys, self.parts, self.shares)
 
         def weighted(part: Any) -> Outcome:
             key, batch, share = part
             outcome = evaluate(key, batch)
-            if self.is_whole:
-                return outcome
-            return jax.tree.map(lambda x: _times(x, share), outcome, is_leaf=is_sparse)
+            if self.is_weighted:
+                return jax.tree.map(lambda x: _times(x, share), outcome, is_leaf=is_sparse)
+            return jax.tree.map(lambda x: widen(x) if is_trainable(x) else x, outcome)
 
         first = jax.tree.map(lambda x: x[0], inputs)
         if len(self.shares) == 1:

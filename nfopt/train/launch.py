@@ -89,8 +89,7 @@ class OnMesh(OneDevice):
         return shardings.on_mesh(devices.placement(leaf), self.mesh)
 
     def fresh_states(self, params: PyTree) -> States:
-        placed = jax.tree.map(lambda x: shardings.put(x, self._sharding_of(x)), params)
-        return self.body.opt.init(placed, shardings=self._state_shardings(params))
+        return self.body.opt._layout.fresh(layout=self._state_shardings(params))
 
     def place(self, state: TrainState) -> TrainState:
         if packing.packs_in(state.opt_states):

@@ -26,6 +26,7 @@ class Accumulate(Wrapper):
 
     key = "accumulate"
     buffers = ("mean_grad", "mean_weight")
+    scalars = ("mean_weight",)
     keywords = ("weight",)
 
     def init(self, param: jax.Array) -> Entry:

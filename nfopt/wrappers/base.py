@@ -3,7 +3,7 @@
 import abc
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from nfopt.dtypes import cast_like, maths_dtype, widen
 from nfopt.engine import Entry, Run
 from nfopt.sparse import map_values, values_of
+from nfopt.xla import when
 
-T = TypeVar("T")
 Inner = Callable[[Run], Run]
 
 
@@ -21,7 +21,11 @@ class Call:
     """What a wrapper is told about one step."""
 
     keywords: Mapping[str, Any]
-    at: Callable[[str], Any]  # the wrapper with the values of that path's group
+    group: Callable[[str], str]  # the name of a path's group
+    by_group: Mapping[str, Any]  # the wrapper with each group's values, if it is `per_group`
+
+    def at(self, path: str) -> Any:
+        return self.by_group[self.group(path)]
 
 
 class Wrapper(abc.ABC):
@@ -30,6 +34,7 @@ class Wrapper(abc.ABC):
     Attributes:
         key: Its key in a config.
         buffers: The names that it adds to each parameter's state.
+        scalars: Those of them that are one number, whatever the parameter's shape.
         keywords: The keywords of `step` that it reads.
         per_group: Whether groups can have their own values.
         follows_updates: Whether it acts only when a parameter is updated. Such a wrapper gives
@@ -39,6 +44,7 @@ class Wrapper(abc.ABC):
 
     key: ClassVar[str]
     buffers: ClassVar[tuple[str, ...]] = ()
+    scalars: ClassVar[tuple[str, ...]] = ()
     keywords: ClassVar[tuple[str, ...]] = ()
     per_group: ClassVar[bool] = False
     follows_updates: ClassVar[bool] = False
@@ -81,13 +87,17 @@ class Trailing(Wrapper):
         name = self.buffers[0]
         first = {path: run.entries[path]["step"] == 0 for path in run.grads}
 
-        def start(param: jax.Array, copy: jax.Array, path: str) -> tuple[jax.Array, jax.Array]:
-            copy = pick(first[path], param.astype(copy.dtype), copy)
-            # The parameter is unchanged. Reading it back makes the update wait for the copy;
-            # without that order, XLA duplicates every parameter at every step.
-            return pick(first[path], cast_like(copy, param), param), copy
+        return change_where_due(
+            run, name, first, lambda p, copy, path: _start(p, copy, first[path])
+        )
 
-        return change_where_due(run, name, first, start)
+
+@jax.jit
+def _start(param: jax.Array, copy: jax.Array, first: jax.Array) -> tuple[jax.Array, jax.Array]:
+    copy = pick(first, param.astype(copy.dtype), copy)
+    # The parameter is unchanged. Reading it back makes the update wait for the copy; without that
+    # order, XLA duplicates every parameter at every step.
+    return pick(first, cast_like(copy, param), param), copy
 
 
 def change_where_due(
@@ -100,7 +110,7 @@ def change_where_due(
     if not due:
         return run
     pairs = when(
-        jnp.any(jnp.concatenate([flags.ravel() for flags in due.values()])),
+        jnp.any(jnp.stack([flag.any() if flag.ndim else flag for flag in due.values()])),
         lambda pairs: {path: change(*pairs[path], path) for path in pairs},
         {path: (run.params[path], run.entries[path][name]) for path in due},
     )
@@ -108,18 +118,12 @@ def change_where_due(
     return run.with_buffers({path: {name: pairs[path][1]} for path in pairs})
 
 
-def when(condition: jax.Array, change: Callable[[T], T], value: T) -> T:
-    """`change(value)` if `condition` holds, else `value` without any work."""
-    # The change must be the true branch: XLA updates in place there, and copies in the other.
-    return jax.lax.cond(condition, change, lambda value: value, value)
-
-
 def update_when(condition: jax.Array, inner: Inner, run: Run) -> Run:
     """`inner(run)` if `condition` holds. The gradients do not come back."""
+    grads = {"grads": run.grads, "nearby_grads": run.nearby_grads}
+    none: dict[str, Any] = {name: {} for name in grads}
     return when(
-        condition,
-        lambda rest: inner(rest.replace(grads=run.grads)).replace(grads={}),
-        run.replace(grads={}),
+        condition, lambda rest: inner(rest.replace(**grads)).replace(**none), run.replace(**none)
     )
 
 
@@ -129,17 +133,11 @@ def pick(condition: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
 
 
 def global_norm(grads: Mapping[str, Any]) -> jax.Array:
-    return jnp.sqrt(_total([jnp.sum(x * x) for x in _arrays(grads)]))
+    return jnp.sqrt(_total([_sum_of_squares(values_of(grad)) for grad in grads.values()]))
 
 
 def all_finite(grads: Mapping[str, Any]) -> jax.Array:
-    # x - x is 0 for a finite x and NaN otherwise. Unlike isfinite(x).all(), XLA sums it without
-    # a temporary, and unlike sum(x) it cannot overflow.
-    return jnp.isfinite(_total([jnp.sum(x - x) for x in _arrays(grads)]))
-
-
-def _arrays(grads: Mapping[str, Any]) -> list[jax.Array]:
-    return [widen(values_of(grad)) for grad in grads.values()]
+    return jnp.isfinite(_total([_zero_if_finite(values_of(grad)) for grad in grads.values()]))
 
 
 def _total(numbers: list[jax.Array]) -> jax.Array:
@@ -149,6 +147,24 @@ def _total(numbers: list[jax.Array]) -> jax.Array:
     return jnp.sum(jnp.stack([x.astype(dtype) for x in numbers]))
 
 
+# Under jits of their own, these are traced once for each shape, not for each array.
+
+
+@jax.jit
+def _sum_of_squares(x: jax.Array) -> jax.Array:
+    x = widen(x)
+    return jnp.sum(x * x)
+
+
+@jax.jit
+def _zero_if_finite(x: jax.Array) -> jax.Array:
+    # x - x is 0 for a finite x and NaN otherwise. Unlike isfinite(x).all(), XLA sums it without
+    # a temporary, and unlike sum(x) it cannot overflow.
+    x = widen(x)
+    return jnp.sum(x - x)
+
+
+@jax.jit
 def scaled(grad: Any, factor: Any) -> Any:
     """A dense or sparse gradient times `factor`, in float32 or wider."""
     return map_values(lambda x: widen(x) * jnp.asarray(factor, maths_dtype(x)), grad)

@@ -1,5 +1,6 @@
+import functools
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -51,14 +52,20 @@ class Lookahead(Trailing):
         steps = {path: run.entries[path]["step"] for path in paths}
         due = {path: jax.lax.rem(steps[path], jnp.int32(call.at(path).k)) == 0 for path in paths}
 
-        def sync(param: jax.Array, slow: jax.Array, path: str) -> tuple[jax.Array, jax.Array]:
+        @functools.partial(jax.jit, static_argnums=0)
+        def sync(group: str, param: jax.Array, slow: jax.Array, step: Any, due: Any) -> Any:
             # The start has been taken, even if this is the first update.
-            own = call.at(path)
-            ready = own.is_ready(steps[path] - 1, run.shared) | (own.init_slow == "start")
-            slow = pick(due[path], own._pulled(param, slow, ready), slow)
-            return pick(due[path], cast_like(slow, param), param), slow
+            own = call.by_group[group]
+            ready = own.is_ready(step - 1, run.shared) | (own.init_slow == "start")
+            slow = pick(due, own._pulled(param, slow, ready), slow)
+            return pick(due, cast_like(slow, param), param), slow
 
-        return change_where_due(run, "slow", due, sync)
+        return change_where_due(
+            run,
+            "slow",
+            due,
+            lambda param, slow, path: sync(call.group(path), param, slow, steps[path], due[path]),
+        )
 
     def sync_now(self, run: Run, call: Call) -> Run:
         """Makes the move for every parameter, whatever its count."""

@@ -39,10 +39,12 @@ class SAM(Wrapper):
 
     def update(self, run: Run, inner: Inner, call: Call) -> Run:
         # `step` runs the stack twice, so that grad_fn stays out of the compiled code: first to
-        # get the nearby point, then with the gradients there in place of the function.
+        # get the nearby point, then with the gradients there.
         if "grad_fn" not in call.keywords:
             return run.replace(params=self._nearby(run, call))
-        return inner(run.replace(grads=second_gradients(run.grads, call.keywords["grad_fn"])))
+        return inner(
+            run.replace(grads=second_gradients(run.grads, run.nearby_grads), nearby_grads={})
+        )
 
     def _nearby(self, run: Run, call: Call) -> dict[str, jax.Array]:
         rows = {path: Rows.touched_by(grad, run.params[path]) for path, grad in run.grads.items()}

@@ -21,8 +21,7 @@ class SkipNonFinite(Wrapper):
         return {"skipped_steps": jnp.zeros((), jnp.int32)}
 
     def update(self, run: Run, inner: Inner, call: Call) -> Run:
-        # Gradients that enter further in, by grad_fn, count as well.
-        finite = all_finite(run.grads) & all_finite(call.keywords.get("grad_fn", {}))
+        finite = all_finite(run.grads) & all_finite(run.nearby_grads)
         run = update_when(finite, inner, run)
         return run.with_shared(skipped_steps=run.shared["skipped_steps"] + jnp.where(finite, 0, 1))
 

@@ -1,0 +1,136 @@
+"""Times whole train steps of the example models beside hand-written optax steps.
+
+uv run benchmarks/train_step.py
+"""
+
+import argparse
+import functools
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import optax
+from models import Params
+from peers import check_agreement
+from report import count, describe_machine, print_cells, print_header
+from rows import ROWS, Row
+from timing import Spread, take_turns
+
+import nfopt
+
+sys.path.append(str(Path(__file__).parent.parent / "examples"))
+
+import convnet
+import transformer
+
+DEVICES = 4
+COLUMNS = ("Model", "Parameters", "Update", "Devices", "nfopt, ms", "optax, ms", "Speed-up")
+LEGEND = """\
+The models are the examples', as they are and widened, so that the update is a larger share of the
+step. The speed-up is the median over at most {rounds} rounds, with its quartiles."""
+
+
+class Task(NamedTuple):
+    loss: Callable[[Params, Any, Any], jax.Array]
+    params: Params
+    batch: Any
+    row: Row
+
+
+def conv_task(widen: int) -> Task:
+    convnet.STEM_WIDTH, convnet.BLOCK_WIDTHS = 16 * widen, (32 * widen, 64 * widen)
+    net, rng = convnet.convnet(10), np.random.default_rng(0)
+    batch = rng.standard_normal((48 if widen == 1 else 8, 8, 8, 1), np.float32)
+
+    def loss(params: Params, key: Any, batch: Any) -> jax.Array:
+        logits = net.apply(params, batch[0])
+        return optax.softmax_cross_entropy_with_integer_labels(logits, batch[1]).mean()
+
+    params = jax.jit(net.init)(jax.random.key(0), batch)
+    return Task(loss, params, (batch, rng.integers(10, size=len(batch))), ROWS["sgd"])
+
+
+def transformer_task(widen: int) -> Task:
+    transformer.WIDTH = 64 * widen
+    shape = (16 if widen == 1 else 4, transformer.LENGTH + 1)
+    batch = np.random.default_rng(0).integers(transformer.VOCABULARY, size=shape)
+    params = jax.jit(lambda key: transformer.model.init(key, batch))(jax.random.key(0))
+    return Task(transformer.model.apply, params, batch, ROWS["clip"])
+
+
+TASKS = {
+    "conv net": functools.partial(conv_task, 1),
+    "conv net, wide": functools.partial(conv_task, 12),
+    "transformer": functools.partial(transformer_task, 1),
+    "transformer, wide": functools.partial(transformer_task, 8),
+}
+
+
+class Loop:
+    """Steps on one batch from the host. `step(state, batch)` returns the state and the loss."""
+
+    def __init__(self, step: Any, state: Any, batch: Any, gather: Callable[[Any], Any]) -> None:
+        self.step, self.state, self.batch, self.gather = step, state, batch, gather
+
+    @property
+    def params(self) -> Params:
+        return self.gather(self.state)[0]
+
+    def run(self, steps: int) -> float:
+        start = time.perf_counter()
+        for index in range(steps):
+            self.state, loss = self.step(self.state, self.batch)
+            if index % 8 == 7:  # Simulated devices deadlock on a long queue.
+                jax.block_until_ready(loss)
+        jax.block_until_ready(self.state)
+        return (time.perf_counter() - start) / steps
+
+
+def with_nfopt(task: Task, devices: int | None) -> Loop:
+    opt = nfopt.from_config(task.params, task.row.config)
+    step = nfopt.make_train_step(task.loss, opt, devices=devices)
+    return Loop(step, step.init(jax.random.key(0), task.params), task.batch, step.gather)
+
+
+def with_optax(task: Task, devices: int | None) -> Loop:
+    def step(state: Any, batch: Any) -> Any:
+        loss, grads = jax.value_and_grad(task.loss)(state[0], None, batch)
+        if devices:
+            loss, grads = jax.lax.pmean((loss, grads), "devices")
+        return task.row.optax_step(state[0], grads, state[1]), loss
+
+    state = (task.params, task.row.equivalent.init(task.params))
+    if not devices:
+        state = jax.tree.map(lambda x: x.copy(), state)
+        return Loop(jax.jit(step, donate_argnums=0), state, task.batch, lambda state: state)
+    batch = jax.tree.map(lambda x: x.reshape(devices, -1, *x.shape[1:]), task.batch)
+    state = nfopt.broadcast(state, jax.local_devices()[:devices])
+    return Loop(jax.pmap(step, "devices", donate_argnums=0), state, batch, nfopt.gather)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--rounds", type=count, default=15, help="turns for each (default 15)")
+    args = parser.parse_args()
+    jax.config.update("jax_num_cpu_devices", DEVICES)
+    print_header(COLUMNS)
+    for name, make in TASKS.items():
+        task = make()
+        size = sum(x.size for x in jax.tree.leaves(task.params))
+        for devices in (None, min(DEVICES, jax.local_device_count())):
+            ours, theirs = with_nfopt(task, devices), with_optax(task, devices)
+            # One step only: after it, rounding errors flip ReLUs and grow.
+            check_agreement(name, task.params, ours, {"optax": theirs}, steps=1)
+            seconds = take_turns([ours, theirs], args.rounds)
+            ms = (f"{1000 * np.median(times):.1f}" for times in seconds)
+            about = (name, f"{size / 1e6:.2f}M", task.row.title, str(devices or 1))
+            print_cells((*about, *ms, str(Spread.of(seconds[1] / seconds[0]))))
+    print(f"\n{LEGEND.format(rounds=args.rounds)}\n\n{describe_machine()}")
+
+
+if __name__ == "__main__":
+    main()
