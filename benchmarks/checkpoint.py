@@ -22,7 +22,7 @@ import report
 from timing import Spread
 
 import nfopt
-from nfopt.trees import count_bytes
+from nfopt.arrays.trees import count_bytes
 
 TARGET = 1.3
 LAYERS = 32

@@ -1,15 +1,15 @@
 """Functional optimizers for JAX and Haiku, with hyperparameters keyed by parameter path."""
 
+from nfopt.arrays.devices import broadcast, gather
+from nfopt.arrays.sparse import SparseGrad, pmean, psum
 from nfopt.autodiff.grad import value_and_grad
 from nfopt.checkpoints.manager import Checkpoints
 from nfopt.config.read import from_config
-from nfopt.devices import broadcast, gather
 from nfopt.errors import NfoptError
-from nfopt.hybrid import Hybrid
 from nfopt.hypers import hyper
-from nfopt.interop.to_optax import to_optax
-from nfopt.optimizer import Optimizer
-from nfopt.optimizers import (
+from nfopt.interop import to_optax
+from nfopt.optimizers.base import Optimizer
+from nfopt.optimizers.classes import (
     EMA,
     SAM,
     SGD,
@@ -27,10 +27,11 @@ from nfopt.optimizers import (
     RMSProp,
     SkipNonFinite,
 )
-from nfopt.registry import register
+from nfopt.optimizers.hybrid import Hybrid
+from nfopt.optimizers.samsgd import SAMSGD
 from nfopt.rules.agc import compute_norm, unitwise_norm
 from nfopt.rules.base import Rule
-from nfopt.samsgd import SAMSGD
+from nfopt.rules.registry import register
 from nfopt.schedules import (
     CosineDecay,
     Schedule,
@@ -38,7 +39,6 @@ from nfopt.schedules import (
     WarmupExpDecay,
     WarmupStableDecay,
 )
-from nfopt.sparse import SparseGrad, pmean, psum
 from nfopt.train.body import TrainState
 from nfopt.train.step import TrainStep, make_train_step
 

@@ -12,7 +12,8 @@ import train_models
 from test_contract import NARROW, OPTAX, all_on, quartic_gradients, wrapper_settings
 
 import nfopt
-from nfopt.registry import RULES, WRAPPERS
+from nfopt.rules.registry import RULES
+from nfopt.wrappers import WRAPPERS
 
 LAST = 14
 TABLE = (12, 2)

@@ -17,7 +17,8 @@ from reference import assert_close
 
 import nfopt
 from nfopt.hypers import declared
-from nfopt.registry import RULES, WRAPPERS
+from nfopt.rules.registry import RULES
+from nfopt.wrappers import WRAPPERS
 
 pytestmark = pytest.mark.usefixtures("strict")
 

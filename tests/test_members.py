@@ -333,8 +333,8 @@ def lion():
             return param - self.lr * self.gain * t * jnp.sign(trace), {"trace": trace}
 
     yield Lion
-    for name in [name for name, rule in nfopt.registry.RULES.items() if rule is Lion]:
-        del nfopt.registry.RULES[name]
+    for name in [name for name, rule in nfopt.rules.registry.RULES.items() if rule is Lion]:
+        del nfopt.rules.registry.RULES[name]
 
 
 def test_users_rule_from_a_config(lion):

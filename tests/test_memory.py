@@ -8,7 +8,7 @@ import pytest
 from test_contract import numbers_on, of_kind, wrapper_settings
 
 import nfopt
-from nfopt.registry import RULES
+from nfopt.rules.registry import RULES
 
 pytestmark = pytest.mark.skipif(
     jax.default_backend() != "cpu", reason="the budget is that of XLA's CPU back end"

@@ -17,7 +17,8 @@ from test_contract import NARROW, OPTAX, all_on, wrapped
 from train_models import RNG, assert_close, assert_same, host, make_batch, noisy, start, variables
 
 import nfopt
-from nfopt.registry import RULES, WRAPPERS
+from nfopt.rules.registry import RULES
+from nfopt.wrappers import WRAPPERS
 
 pytestmark = pytest.mark.skipif(jax.device_count() < 8, reason="needs 8 devices")
 each_kind = pytest.mark.parametrize("kind", ["Auto", "Explicit"])

@@ -7,7 +7,8 @@ import pytest
 from test_contract import numbers_on, wrapper_settings
 
 import nfopt
-from nfopt.registry import RULES, WRAPPERS
+from nfopt.rules.registry import RULES
+from nfopt.wrappers import WRAPPERS
 
 
 def arrays(seed, layers=3, dtype=np.float32):

@@ -6,11 +6,11 @@ After adding or changing a rule, write it again with `uv run tests/test_stub.py`
 from dataclasses import MISSING
 from pathlib import Path
 
-from nfopt import optimizers
 from nfopt.hypers import declared
-from nfopt.shells import SHELLS, WRAPPER_SHELLS
+from nfopt.optimizers import classes
+from nfopt.optimizers.shells import SHELLS, WRAPPER_SHELLS
 
-STUB = Path(optimizers.__file__).with_suffix(".pyi")
+STUB = Path(classes.__file__).with_suffix(".pyi")
 HEADER = """\
 # Generated from the rules by `uv run tests/test_stub.py`. Do not edit.
 from collections.abc import Callable, Mapping, Sequence
@@ -18,8 +18,8 @@ from typing import Any, ClassVar, TypeAlias
 
 from jax.typing import ArrayLike
 
-from nfopt.optimizer import Optimizer
-from nfopt.wrapped import Wrapped
+from nfopt.optimizers.base import Optimizer
+from nfopt.optimizers.wrapped import Wrapped
 
 _Number: TypeAlias = ArrayLike | Callable[[Any], ArrayLike]
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import nfopt
-from nfopt.registry import RULES
+from nfopt.rules.registry import RULES
 
 PARAMS = {"w": np.ones(2, np.float32)}
 GRADS = {"w": np.float32([3, 4])}

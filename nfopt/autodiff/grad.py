@@ -12,13 +12,13 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from nfopt import varying
+from nfopt.arrays import varying
+from nfopt.arrays.sparse import SparseGrad, psum
+from nfopt.arrays.trees import Flat, PyTree, is_trainable
 from nfopt.autodiff.rewrite import BySite, DenseUseError, Rewriter, Table
 from nfopt.errors import NfoptError
 from nfopt.hypers import Hyper
-from nfopt.selectors import matching
-from nfopt.sparse import SparseGrad, psum
-from nfopt.trees import Flat, PyTree, is_trainable
+from nfopt.plan.selectors import matching
 
 Arrays = dict[str, Any]
 ON_DENSE = Hyper(kind="static", choices=("error", "dense"))

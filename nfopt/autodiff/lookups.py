@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.lax import GatherScatterMode
 
-from nfopt.sparse import PADDING
+from nfopt.arrays.sparse import PADDING
 
 
 class Lookup(NamedTuple):

@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from nfopt import varying
+from nfopt.arrays import varying
+from nfopt.arrays.jaxprs import bind, context_of, is_literal, source_of
+from nfopt.arrays.sparse import PADDING
 from nfopt.autodiff.lookups import find_lookup
 from nfopt.errors import NfoptError
-from nfopt.jaxprs import bind, context_of, is_literal, source_of
-from nfopt.sparse import PADDING
 
 # A site is one lookup in the program: its table's path, and the equations that lead to it.
 Site = tuple[str, tuple[int, ...]]

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nfopt import devices, shardings
+from nfopt.arrays import devices, shardings
 
 
 def is_key(leaf: Any) -> bool:

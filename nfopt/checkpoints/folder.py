@@ -13,10 +13,10 @@ import orbax.checkpoint as ocp
 from etils import epath
 from jax.experimental import multihost_utils
 
+from nfopt.arrays.trees import is_array
 from nfopt.checkpoints import manifest as manifests
 from nfopt.checkpoints.manifest import DamageError, Json
 from nfopt.errors import NfoptError, some
-from nfopt.trees import is_array
 
 SET_ASIDE = "damaged"
 

@@ -8,16 +8,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nfopt import devices, layout, packing
+from nfopt.arrays import devices
+from nfopt.arrays.dtypes import widen
+from nfopt.arrays.trees import Flat, is_array, nest
 from nfopt.checkpoints import arrays, manifest, record
 from nfopt.checkpoints.manifest import DamageError, Json
-from nfopt.dtypes import widen
+from nfopt.engine import layout, packing
 from nfopt.errors import NfoptError, located
 from nfopt.hypers import Hyper
-from nfopt.optimizer import Optimizer
-from nfopt.params import RESERVED
+from nfopt.optimizers.base import Optimizer
+from nfopt.plan.params import RESERVED
 from nfopt.train.body import TrainState, map_floats
-from nfopt.trees import Flat, is_array, nest
 
 
 class Checkpoints:

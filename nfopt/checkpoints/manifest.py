@@ -18,10 +18,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from nfopt.arrays.trees import Flat, is_array
 from nfopt.checkpoints import arrays
 from nfopt.errors import NfoptError, some
 from nfopt.train.body import TrainState
-from nfopt.trees import Flat, is_array
 
 FORMAT = 1
 

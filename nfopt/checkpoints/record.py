@@ -5,10 +5,10 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from nfopt.config.write import as_data, write_config
 from nfopt.errors import NfoptError, some
 from nfopt.hypers import declared
-from nfopt.plan import Group, Plan
+from nfopt.plan.export import as_data, write_config
+from nfopt.plan.parts import Group, Plan
 
 Json = dict[str, Any]
 

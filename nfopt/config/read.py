@@ -7,18 +7,19 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from nfopt.arrays.trees import PyTree
 from nfopt.config import files
 from nfopt.errors import NfoptError, located, suggest
-from nfopt.hybrid import Hybrid
 from nfopt.hypers import declared
-from nfopt.interop.names import OptaxSchedule, is_optax_name
-from nfopt.optimizer import Optimizer
-from nfopt.params import group_name
-from nfopt.registry import RULES, WRAPPERS, by_name, find_rule
+from nfopt.optimizers.base import Optimizer
+from nfopt.optimizers.hybrid import Hybrid
+from nfopt.optimizers.shells import SHELLS, WRAPPER_SHELLS
+from nfopt.optimizers.wrapped import Wrapped
+from nfopt.plan.params import group_name
+from nfopt.rules.optax_names import OptaxSchedule, is_optax_name
+from nfopt.rules.registry import RULES, by_name, find_rule
 from nfopt.schedules import SCHEDULES
-from nfopt.shells import SHELLS, WRAPPER_SHELLS
-from nfopt.trees import PyTree
-from nfopt.wrapped import Wrapped
+from nfopt.wrappers import WRAPPERS
 
 _TEXT_KEYS = ("name", "opt", "params", "match", "regex", "where")
 # TOML has no null, and YAML 1.2 reads the others as text.

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 
 from nfopt.errors import NfoptError
 from nfopt.hypers import Scalar, hyper
-from nfopt.registry import register
 from nfopt.rules.base import Buffers, Rule, bias_correction, decayed
+from nfopt.rules.registry import register
 
 
 @register

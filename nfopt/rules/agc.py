@@ -4,11 +4,11 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
-from nfopt.dtypes import widen
+from nfopt.arrays.dtypes import widen
 from nfopt.errors import NfoptError
 from nfopt.hypers import Scalar, hyper
-from nfopt.registry import register
 from nfopt.rules.base import Buffers
+from nfopt.rules.registry import register
 from nfopt.rules.sgd import SGD
 
 

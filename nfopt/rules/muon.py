@@ -6,9 +6,9 @@ import jax.numpy as jnp
 
 from nfopt.errors import NfoptError
 from nfopt.hypers import Scalar, hyper
-from nfopt.registry import register
 from nfopt.rules.base import Buffers, Rule
 from nfopt.rules.matrices import matrix_shape
+from nfopt.rules.registry import register
 
 
 @register

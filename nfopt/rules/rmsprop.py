@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 
 from nfopt.hypers import Scalar, hyper
-from nfopt.registry import register
 from nfopt.rules.base import Buffers, Rule, decayed
+from nfopt.rules.registry import register
 
 
 @register

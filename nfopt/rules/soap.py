@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 
 from nfopt.hypers import Scalar, hyper
-from nfopt.registry import register
 from nfopt.rules.base import Buffers, Rule, bias_correction
 from nfopt.rules.matrices import matrix_shape, product
+from nfopt.rules.registry import register
 
 Arrays = tuple[jax.Array, ...]
 SIDES = {"left": -2, "right": -1}  # and the axis that each acts on

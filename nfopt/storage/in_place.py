@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from nfopt.jaxprs import bind, is_literal, reads_input
+from nfopt.arrays.jaxprs import bind, is_literal, reads_input
 from nfopt.storage.precision import Arrays, Format, RandomBits
 
 Apply = Callable[[Arrays], tuple[Any, Arrays]]  # the rule: buffers -> (a result, new buffers)

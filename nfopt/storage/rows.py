@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from nfopt.sparse import is_sparse
+from nfopt.arrays.sparse import is_sparse
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from nfopt import xla
+from nfopt.arrays import xla
 from nfopt.errors import NfoptError, suggest
 from nfopt.storage import in_place
 from nfopt.storage.in_place import Apply

@@ -5,8 +5,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from nfopt.arrays.trees import Flat, PyTree
 from nfopt.errors import NfoptError
-from nfopt.trees import Flat, PyTree
 
 
 def check_batch(batch: PyTree, devices: int, micro_batches: int) -> None:

@@ -9,18 +9,18 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from nfopt import overrides as overriding
-from nfopt import stack
-from nfopt.dtypes import cast_like
-from nfopt.engine import Run
+from nfopt.arrays.dtypes import cast_like
+from nfopt.arrays.trees import Flat, PyTree, is_trainable
+from nfopt.arrays.xla import when
+from nfopt.engine import stack
+from nfopt.engine.layout import States
 from nfopt.errors import NfoptError, some
-from nfopt.layout import States
-from nfopt.optimizer import Optimizer
-from nfopt.params import RESERVED
+from nfopt.optimizers.base import Optimizer
+from nfopt.plan import overrides as overriding
+from nfopt.plan.params import RESERVED
 from nfopt.train.gradients import Arrays, Averager, Objective, Outcome
-from nfopt.trees import Flat, PyTree, is_trainable
+from nfopt.wrappers.run import Run
 from nfopt.wrappers.sam import second_gradients
-from nfopt.xla import when
 
 
 class TrainState(NamedTuple):

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from nfopt.arrays.dtypes import cast_like, widen
+from nfopt.arrays.sparse import PADDING, SparseGrad, is_sparse, psum
+from nfopt.arrays.trees import Flat, PyTree, is_trainable
 from nfopt.autodiff.grad import differentiate
-from nfopt.dtypes import cast_like, widen
 from nfopt.errors import NfoptError
-from nfopt.sparse import PADDING, SparseGrad, is_sparse, psum
 from nfopt.train import batches
-from nfopt.trees import Flat, PyTree, is_trainable
 
 Arrays = dict[str, Any]  # by path
 

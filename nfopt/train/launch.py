@@ -9,12 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from nfopt import devices, packing, shardings
+from nfopt.arrays import devices, shardings
+from nfopt.arrays.trees import PyTree
+from nfopt.engine import packing
+from nfopt.engine.layout import States
 from nfopt.errors import NfoptError
-from nfopt.layout import States
 from nfopt.train import batches
 from nfopt.train.body import Body, TrainState
-from nfopt.trees import PyTree
 
 Result = tuple[TrainState, dict[str, jax.Array]]
 

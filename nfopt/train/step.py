@@ -8,19 +8,19 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 
-from nfopt import devices as device_axis
-from nfopt import overrides as overriding
-from nfopt import shardings
+from nfopt.arrays import devices as device_axis
+from nfopt.arrays import shardings
+from nfopt.arrays.dtypes import cast_like, widen
+from nfopt.arrays.trees import Flat, PyTree, is_array
 from nfopt.autodiff.grad import ON_DENSE, find_tables
-from nfopt.dtypes import cast_like, widen
+from nfopt.engine.layout import States
 from nfopt.errors import NfoptError, some
 from nfopt.hypers import Hyper
-from nfopt.layout import States
-from nfopt.optimizer import Optimizer
-from nfopt.params import RESERVED
+from nfopt.optimizers.base import Optimizer
+from nfopt.plan import overrides as overriding
+from nfopt.plan.params import RESERVED
 from nfopt.train import batches, launch
 from nfopt.train.body import Body, TrainState, map_floats
-from nfopt.trees import Flat, PyTree, is_array
 
 # On simulated CPU devices, about 100 queued steps with collectives deadlock.
 _MOST_QUEUED_ON_CPU = 8

@@ -1,6 +1,7 @@
 """The wrappers: stages around the update, which work with any rule and in any stack."""
 
-from nfopt.registry import WRAPPERS
+from typing import Any
+
 from nfopt.wrappers.accumulate import Accumulate
 from nfopt.wrappers.clip import ClipGlobalNorm
 from nfopt.wrappers.ema import EMA
@@ -8,7 +9,7 @@ from nfopt.wrappers.lookahead import Lookahead
 from nfopt.wrappers.sam import SAM
 from nfopt.wrappers.skip import SkipNonFinite
 
-# In the order in which a config applies them, outermost first.
-WRAPPERS.update(
-    {cls.key: cls for cls in (SAM, SkipNonFinite, Accumulate, ClipGlobalNorm, EMA, Lookahead)}
-)
+# By config key, in the order in which a config applies them, outermost first.
+WRAPPERS: dict[str, Any] = {
+    cls.key: cls for cls in (SAM, SkipNonFinite, Accumulate, ClipGlobalNorm, EMA, Lookahead)
+}

@@ -1,13 +1,15 @@
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from nfopt.engine import Entry, Run
+from nfopt.arrays.sparse import is_sparse
 from nfopt.errors import NfoptError, some
-from nfopt.hypers import hyper
-from nfopt.sparse import is_sparse
+from nfopt.hypers import NON_NEGATIVE, hyper
 from nfopt.wrappers.base import Call, Inner, Wrapper, update_when
+from nfopt.wrappers.run import Entry, Run
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,11 @@ class Accumulate(Wrapper):
     buffers = ("mean_grad", "mean_weight")
     scalars = ("mean_weight",)
     keywords = ("weight",)
+    changes_gradients = True
+
+    @classmethod
+    def check_call(cls, keywords: Mapping[str, Any], outer: Sequence[type[Wrapper]]) -> None:
+        NON_NEGATIVE.check_argument("weight", keywords.get("weight", 1))
 
     def init(self, param: jax.Array) -> Entry:
         return {"mean_grad": jnp.zeros_like(param), "mean_weight": jnp.zeros((), param.dtype)}

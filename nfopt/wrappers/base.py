@@ -1,17 +1,17 @@
 """What a wrapper is, and the pieces that several share."""
 
 import abc
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 
-from nfopt.dtypes import cast_like, maths_dtype, widen
-from nfopt.engine import Entry, Run
-from nfopt.sparse import map_values, values_of
-from nfopt.xla import when
+from nfopt.arrays.dtypes import cast_like, maths_dtype, widen
+from nfopt.arrays.sparse import map_values, values_of
+from nfopt.arrays.xla import when
+from nfopt.wrappers.run import Entry, Run
 
 Inner = Callable[[Run], Run]
 
@@ -37,6 +37,7 @@ class Wrapper(abc.ABC):
         scalars: Those of them that are one number, whatever the parameter's shape.
         keywords: The keywords of `step` that it reads.
         per_group: Whether groups can have their own values.
+        changes_gradients: Whether the rest of the stack gets other gradients than it does.
         follows_updates: Whether it acts only when a parameter is updated. Such a wrapper gives
             the same result inside the others as outside, so it runs inside, where it needs no
             test for whether the update was made.
@@ -47,7 +48,12 @@ class Wrapper(abc.ABC):
     scalars: ClassVar[tuple[str, ...]] = ()
     keywords: ClassVar[tuple[str, ...]] = ()
     per_group: ClassVar[bool] = False
+    changes_gradients: ClassVar[bool] = False
     follows_updates: ClassVar[bool] = False
+
+    @classmethod  # noqa: B027
+    def check_call(cls, keywords: Mapping[str, Any], outer: Sequence[type["Wrapper"]]) -> None:
+        """Raises if a keyword of `step` that it reads is missing or bad."""
 
     def init(self, param: jax.Array) -> Entry:
         """Its buffers for one parameter."""

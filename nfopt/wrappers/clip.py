@@ -2,9 +2,9 @@ from dataclasses import dataclass
 
 import jax.numpy as jnp
 
-from nfopt.engine import Run
 from nfopt.hypers import Scalar, cast, hyper
 from nfopt.wrappers.base import Call, Inner, Wrapper, global_norm, scaled
+from nfopt.wrappers.run import Run
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class ClipGlobalNorm(Wrapper):
     max_norm: Scalar = hyper(within="(0, inf)")
 
     key = "clip_norm"
+    changes_gradients = True
 
     def update(self, run: Run, inner: Inner, call: Call) -> Run:
         norm = global_norm(run.grads)

@@ -4,9 +4,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from nfopt.engine import Run
 from nfopt.hypers import Scalar, cast, hyper
 from nfopt.wrappers.base import Call, Inner, Trailing
+from nfopt.wrappers.run import Run
 
 
 @dataclass(frozen=True)

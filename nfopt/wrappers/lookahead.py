@@ -5,10 +5,10 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 
-from nfopt.dtypes import cast_like
-from nfopt.engine import Entry, Run
+from nfopt.arrays.dtypes import cast_like
 from nfopt.hypers import Scalar, cast, hyper
 from nfopt.wrappers.base import Call, Inner, Trailing, change_where_due, pick
+from nfopt.wrappers.run import Entry, Run
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,18 @@
+import warnings
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from nfopt.dtypes import cast_like, widen
-from nfopt.engine import Run
+from nfopt.arrays.dtypes import cast_like, widen
+from nfopt.arrays.sparse import values_of
+from nfopt.errors import NfoptError
 from nfopt.hypers import Scalar, cast, hyper
-from nfopt.sparse import values_of
 from nfopt.storage.rows import Rows
 from nfopt.wrappers.base import Call, Inner, Wrapper, all_finite, global_norm, scaled
+from nfopt.wrappers.run import Run
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,20 @@ class SAM(Wrapper):
     key = "sam"
     keywords = ("grad_fn",)
     per_group = True
+
+    @classmethod
+    def check_call(cls, keywords: Mapping[str, Any], outer: Sequence[type[Wrapper]]) -> None:
+        if not callable(keywords.get("grad_fn")):
+            raise NfoptError(
+                "SAM needs the gradients at a second point. Call step(..., grad_fn=f), where "
+                "f(params) returns gradients for the same batch, or use nfopt.make_train_step."
+            )
+        for name in (wrapper.__name__ for wrapper in outer if wrapper.changes_gradients):
+            warnings.warn(
+                f"{name} is outside SAM, so it acts on the first gradient only, and the update "
+                f"uses the second. Write SAM({name}(opt, ...)).",
+                stacklevel=5,
+            )
 
     def update(self, run: Run, inner: Inner, call: Call) -> Run:
         # `step` runs the stack twice, so that grad_fn stays out of the compiled code: first to

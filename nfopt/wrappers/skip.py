@@ -3,8 +3,8 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
-from nfopt.engine import Entry, Run
 from nfopt.wrappers.base import Call, Inner, Wrapper, all_finite, update_when
+from nfopt.wrappers.run import Entry, Run
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""Pytrees, dtypes, placement and tracing: what every other part needs, and no optimization."""

@@ -1,0 +1,142 @@
+"""Where buffers go on a mesh, and keeping results where their inputs were."""
+
+import math
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
+
+from nfopt.arrays.devices import placement
+from nfopt.arrays.trees import PyTree
+from nfopt.errors import NfoptError, suggest
+
+
+def follow(shape: tuple[int, ...], param: Any, sharding: Sharding | None) -> Sharding | None:
+    """A buffer is sharded like its parameter if it has its shape, and else replicated.
+
+    A sketch, which has two axes in place of the table's rows, keeps the split of the columns.
+    """
+    if not isinstance(sharding, NamedSharding) or (param is not None and shape == param.shape):
+        return sharding
+    columns = sharding.spec[1:] if param is not None and _has_columns(shape, param) else ()
+    spec = PartitionSpec(None, None, *columns) if any(columns) else PartitionSpec()
+    return sharding.update(spec=spec)
+
+
+def _has_columns(shape: tuple[int, ...], param: Any) -> bool:
+    """Whether a buffer ends in its parameter's columns after two axes, as a sketch does."""
+    return len(shape) > 2 and shape[2:] == param.shape[1:]
+
+
+def widest(shardings: Iterable[Sharding | None]) -> Sharding | None:
+    """The sharding on the most devices, which are those that the parameters share."""
+    known = (sharding for sharding in shardings if sharding is not None)
+    return max(known, key=lambda sharding: sharding.num_devices, default=None)
+
+
+def on_mesh(sharding: Sharding | None, mesh: Mesh) -> NamedSharding:
+    """`sharding` if it is on `mesh`, and else replicated over it."""
+    if isinstance(sharding, NamedSharding) and sharding.mesh == mesh:
+        return sharding
+    return NamedSharding(mesh, PartitionSpec())
+
+
+def put(array: Any, sharding: Sharding | None) -> jax.Array:
+    """A copy of `array` with that sharding. With several hosts, each passes the same array."""
+    if sharding is None or isinstance(array, jax.core.Tracer):
+        return jnp.array(array)
+    if not sharding.is_fully_addressable and getattr(array, "is_fully_addressable", True):
+        if jnp.issubdtype(jnp.result_type(array), jax.dtypes.prng_key):
+            data = put(jax.random.key_data(array), sharding)
+            return jax.random.wrap_key_data(data, impl=jax.random.key_impl(array))
+        whole = np.array(jnp.asarray(array))
+        return jax.make_array_from_callback(whole.shape, sharding, lambda index: whole[index])
+    # device_put alone may share a device's buffer with `array`, which donation would delete.
+    return jnp.copy(jax.device_put(array, sharding))
+
+
+def check_axis(mesh: Mesh, axis: Hashable) -> None:
+    if axis not in mesh.axis_names:
+        raise NfoptError(
+            f"The mesh has no axis {axis!r}. {suggest(axis, map(str, mesh.axis_names))}"
+        )
+
+
+def _axes_by_dimension(sharding: NamedSharding, ndim: int) -> list[tuple[Any, ...]]:
+    spec = [*sharding.spec, *[None] * ndim][:ndim]
+    return [() if axes is None else axes if isinstance(axes, tuple) else (axes,) for axes in spec]
+
+
+def also_over(axis: Hashable, shape: tuple[int, ...], sharding: NamedSharding) -> NamedSharding:
+    """`sharding`, with the first dimension that divides evenly also split over `axis`, if any."""
+    spec = _axes_by_dimension(sharding, len(shape))
+    if not any(axis in axes for axes in spec):
+        for dimension, axes in enumerate(spec):
+            parts = math.prod(sharding.mesh.shape[name] for name in (*axes, axis))
+            if shape[dimension] and shape[dimension] % parts == 0:
+                spec[dimension] = (*axes, axis)
+                return sharding.update(spec=PartitionSpec(*spec))
+    return sharding
+
+
+def without(axis: Hashable, array: jax.Array) -> jax.Array:
+    """The array, whole along `axis` if its type says that it is split there."""
+    sharding = jax.typeof(array).sharding
+    spec = _axes_by_dimension(sharding, jnp.ndim(array))
+    if not any(axis in axes for axes in spec):
+        return array
+    kept = PartitionSpec(*(tuple(name for name in axes if name != axis) or None for axes in spec))
+    return jax.sharding.reshard(array, sharding.update(spec=kept))
+
+
+def typed_like(new: jax.Array, old: jax.Array) -> jax.Array:
+    """`new`, split over Explicit axes as `old` is."""
+    sharding = jax.typeof(old).sharding
+    return jax.sharding.reshard(new, sharding) if sharding.mesh.explicit_axes else new
+
+
+def is_explicit(array: Any) -> bool:
+    return bool(jax.typeof(array).sharding.mesh.explicit_axes)
+
+
+def like_input(function: Callable[..., PyTree], like: PyTree, *args: Any) -> PyTree:
+    """`function(*args)` under jit, whose results have the types of `like`.
+
+    On a mesh with Explicit axes, it runs as if they were Auto. So no rule, wrapper or storage has
+    to say how its gathers and products are sharded.
+    """
+    meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves((like, args)))
+    mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
+    if mesh is None:
+        return function(*args)
+    types = jax.tree.map(lambda x: NamedSharding(mesh, jax.typeof(x).sharding.spec), like)
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=types)(*args)
+
+
+def keep_replicated(entry: PyTree, param: jax.Array) -> PyTree:
+    """Under jit on Auto axes, holds the buffers that `follow` replicates. XLA might split them."""
+
+    def keep(buffer: jax.Array) -> jax.Array:
+        mesh, shape = jax.typeof(buffer).sharding.mesh, buffer.shape
+        may_follow = shape == param.shape or _has_columns(shape, param)
+        if may_follow or not shape or not mesh.auto_axes or mesh.manual_axes:
+            return buffer
+        return jax.lax.with_sharding_constraint(buffer, NamedSharding(mesh, PartitionSpec()))
+
+    return jax.tree.map(keep, entry)
+
+
+def placed_like(new: PyTree, old: PyTree) -> PyTree:
+    """Results of an eager call, moved back if XLA has spread them otherwise than their inputs."""
+
+    def move(new: Any, old: Any) -> Any:
+        wanted, got = placement(old), placement(new)
+        return (
+            new if wanted is None or got is None or got == wanted else jax.device_put(new, wanted)
+        )
+
+    return jax.tree.map(move, new, old)

@@ -1,0 +1,155 @@
+"""The engine's work on one array: it counts steps, casts, and joins the rule to its storage."""
+
+import functools
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from nfopt import hypers
+from nfopt.arrays import xla
+from nfopt.arrays.dtypes import cast_like, maths_dtype, widen
+from nfopt.arrays.jaxprs import reads_input
+from nfopt.arrays.sparse import values_of
+from nfopt.errors import NfoptError, located
+from nfopt.hypers import Hypers
+from nfopt.plan.parts import Group, place
+from nfopt.rules.base import Buffers, Rule
+from nfopt.storage import hashing
+from nfopt.storage.precision import COMPENSATION, round_stochastically, round_to_nearest
+from nfopt.storage.rows import Rows
+from nfopt.storage.store import SketchStore, Store
+from nfopt.wrappers.run import Entry
+
+
+def group_values(group: Group, itr: Any, changes: Hypers) -> dict[str, Any]:
+    """A group's hyperparameters at step `itr`, after its overrides."""
+    assert group.rule is not None
+    given = {name: changes.get(name, value) for name, value in group.hypers.items()}
+    values = hypers.evaluate(group.rule, given, itr)
+    return scale_rate(values, changes.get("lr_scale"))
+
+
+def scale_rate(values: Hypers, factor: Any) -> dict[str, Any]:
+    if factor is None:
+        return dict(values)
+    return {**values, "lr": hypers.cast(values["lr"], float) * hypers.cast(factor, float)}
+
+
+def at(group: Group, path: str) -> AbstractContextManager[None]:
+    return located(f"{place(group)}, parameter {path!r}")
+
+
+def init(group: Group, path: str, param: jax.Array) -> Entry:
+    """The state of a parameter that has had no update."""
+    with at(group, path):
+        buffers = _init_buffers(group, path, widen(param))
+        if group.precision.compensates(param):
+            buffers[COMPENSATION] = jnp.zeros_like(widen(param))
+        stored = _store(group, _first_rule(group, param), path, param, buffers).init(buffers)
+    return {"step": jnp.zeros((), jnp.int32), **stored}
+
+
+def update(
+    group: Group,
+    values: Hypers,
+    zero: jax.Array,
+    path: str,
+    param: Any,
+    grad: Any,
+    entry: Entry,
+    scale: Any,
+    seed: Any,
+) -> tuple[jax.Array, Entry]:
+    """The new parameter and state. `scale` multiplies the rate, and `seed` is for rounding."""
+    # With a plain 1, XLA would copy the old count and repeat the sum for each of its readers.
+    dtype, step = maths_dtype(param), entry["step"] + (1 - zero)
+    rule = _bind(group, scale_rate(values, scale), dtype)
+    shapes, reads_param = _trace_init(group, path, param)
+    if COMPENSATION in entry:
+        shapes[COMPENSATION] = jax.ShapeDtypeStruct(param.shape, dtype)
+    if reads_param:
+        # `states()` knows no parameter values, so such buffers are made again at the first update.
+        fresh = init(group, path, param)
+        held = {name: entry[name] for name in fresh}
+        start = jax.tree.map(lambda a, b: jnp.where(step == 1, cast_like(a, b), b), fresh, held)
+        entry = {**entry, **start}
+
+    rows = Rows.touched_by(grad, param)
+    old, is_narrow = widen(rows.take(param)), param.dtype.itemsize == 2
+
+    def bits(name: str, shape: tuple[int, ...]) -> jax.Array:
+        key = hashing.mix(step.astype(jnp.uint32), xla.reveal(seed, zero))
+        return hashing.random_bits(key, name, rows, shape)
+
+    def apply(held: Buffers) -> tuple[jax.Array, Buffers]:
+        buffers = jax.tree.map(lambda x: _to_maths(x, dtype), held)
+        rest = buffers.pop(COMPENSATION, None)
+        exact = old if rest is None else old + rest
+        before = jax.tree.map(jnp.shape, (exact, buffers))
+        new, buffers = rule.update(
+            exact, values_of(grad).astype(dtype), buffers, step.astype(dtype)
+        )
+        if (after := jax.tree.map(jnp.shape, (new, dict(buffers)))) != before:
+            raise NfoptError(
+                f"{place(group)}: {type(rule).__name__} must return the parameter and its buffers "
+                f"in the shapes it was given, {before}, but returned {after}."
+            )
+        if rest is not None:
+            new, rest = round_to_nearest(new, param.dtype) if is_narrow else (new, 0 * rest)
+            buffers = {**buffers, COMPENSATION: rest}
+        elif is_narrow and group.precision.rounding == "stochastic":
+            new = round_stochastically(new, param.dtype, bits("", new.shape))
+        return new, jax.tree.map(cast_like, dict(buffers), held)
+
+    new, changed = _store(group, rule, path, param, shapes).update(entry, rows, step, bits, apply)
+    return cast_like(rows.put(param, new), param), {**entry, **changed, "step": step}
+
+
+def _to_maths(buffer: jax.Array, dtype: Any) -> jax.Array:
+    return buffer.astype(dtype) if jnp.issubdtype(buffer.dtype, jnp.floating) else buffer
+
+
+def _bind(group: Group, values: Hypers, dtype: Any) -> Rule:
+    assert group.rule is not None
+    return group.rule(**{name: hypers.cast(value, dtype) for name, value in values.items()})
+
+
+def _first_rule(group: Group, param: jax.Array) -> Rule:
+    return _bind(group, group_values(group, 0, {}), maths_dtype(param))
+
+
+def _init_buffers(group: Group, path: str, param: jax.Array) -> Buffers:
+    rule = _first_rule(group, param)
+    buffers = rule._init_at(path, param, group.hypers)
+    if not isinstance(buffers, Mapping) or "step" in buffers or COMPENSATION in buffers:
+        raise NfoptError(
+            f"{type(rule).__name__}.init must return a dict of buffers, none of them named "
+            f"'step' or {COMPENSATION!r}, got {buffers!r}."
+        )
+    return jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), dict(buffers))
+
+
+def _trace_init(group: Group, path: str, param: jax.Array) -> tuple[dict[str, Any], bool]:
+    """The shapes of the rule's buffers, and whether they start from the parameter's values."""
+    make = functools.partial(_init_buffers, group, path)
+    traced, shapes = jax.make_jaxpr(make, return_shape=True)(widen(param))
+    return shapes, any(reads_input(traced.jaxpr))
+
+
+def _store(group: Group, rule: Rule, path: str, param: jax.Array, buffers: Buffers) -> Store:
+    if group.sketch is None:
+        return Store(group.precision.formats(buffers, rule.non_negative, rule.full_precision))
+    with located("sketch"):
+        if param.ndim == 0:
+            raise NfoptError("A scalar has no rows. Sketch a group of tables only.")
+        if _trace_init(group, path, param)[1]:
+            raise NfoptError("Buffers that start from the parameter's values cannot be sketched.")
+        first_row = _init_buffers(group, path, jnp.zeros((1, *param.shape[1:]), maths_dtype(param)))
+        plain = {n: x for n, x in buffers.items() if n not in group.sketch.names(first_row)}
+        if not plain and "state_dtype" in group.precision.changes():
+            raise NfoptError("A sketch is float32. Set state_dtype: float32 in this group.")
+        formats = group.precision.formats(plain, rule.non_negative, rule.full_precision)
+        return SketchStore(formats, group.sketch, first_row, rule.non_negative, rule.bound)

@@ -1,1 +1,0 @@
-"""Working with optax, which is imported only when it is used."""

@@ -1,0 +1,33 @@
+"""The optimizer that has no rule of its own."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from nfopt.arrays.trees import PyTree
+from nfopt.optimizers.base import Optimizer
+
+
+class Hybrid(Optimizer):
+    """An optimizer in which every group names its own `opt`, and inherits nothing.
+
+    >>> import jax.numpy as jnp, nfopt
+    >>> body, head = {"body": jnp.ones(3)}, {"head": jnp.ones(2)}
+    >>> opt = nfopt.Hybrid([{"params": body, "opt": nfopt.SGD, "lr": 0.1},
+    ...                     {"params": head, "opt": nfopt.Adam, "lr": 1e-3}])
+    >>> sorted(opt.states()["head"])
+    ['exp_avg', 'exp_avg_sq', 'step']
+
+    Args:
+        param_groups: Groups that each have a `"params"` subtree; or all the params, with `groups`.
+        groups, lr_scales, replicated: As for `Optimizer`.
+    """
+
+    def __init__(
+        self,
+        param_groups: PyTree,
+        *,
+        groups: Sequence[Mapping[str, Any]] | None = None,
+        lr_scales: Mapping[str, float] | None = None,
+        replicated: bool | None = None,
+    ) -> None:
+        super().__init__(param_groups, groups=groups, lr_scales=lr_scales, replicated=replicated)

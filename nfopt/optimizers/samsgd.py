@@ -1,0 +1,51 @@
+"""SAM over SGD, with the arguments of the PyTorch class of that name."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from nfopt.arrays.trees import PyTree
+from nfopt.optimizers.classes import SAM, SGD
+from nfopt.plan.params import group_name, is_group_list
+
+
+class SAMSGD(SAM):
+    """`SAM` over `SGD`. A momentum of 0 keeps no buffer, and a group may have its own `rho`."""
+
+    def __init__(
+        self,
+        params: PyTree,
+        lr: Any,
+        momentum: Any = 0,
+        dampening: Any = 0,
+        weight_decay: Any = 0,
+        nesterov: bool = False,
+        rho: Any = 0.05,
+        *,
+        groups: Sequence[Mapping[str, Any]] | None = None,
+        lr_scales: Mapping[str, float] | None = None,
+        replicated: bool | None = None,
+    ) -> None:
+        rhos: dict[str, dict[str, Any]] = {}
+
+        def for_sgd(index: int, group: Any) -> Any:
+            if not isinstance(group, Mapping):
+                return group
+            if "rho" in group:
+                rhos[group_name(group, index)] = {"rho": group["rho"]}
+            return {k: _or_off(x) if k == "momentum" else x for k, x in group.items() if k != "rho"}
+
+        if is_group_list(params):
+            params = [for_sgd(index, group) for index, group in enumerate(params)]
+        elif isinstance(groups, list | tuple):
+            groups = [for_sgd(index, group) for index, group in enumerate(groups)]
+        options: dict[str, Any] = {
+            "groups": groups,
+            "lr_scales": lr_scales,
+            "replicated": replicated,
+        }
+        sgd = SGD(params, lr, weight_decay, _or_off(momentum), dampening, nesterov, **options)
+        super().__init__(sgd, rho, groups=rhos)
+
+
+def _or_off(momentum: Any) -> Any:
+    return None if isinstance(momentum, int | float) and momentum == 0 else momentum

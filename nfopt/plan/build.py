@@ -1,0 +1,231 @@
+"""Making and changing plans, with all the checks that shapes alone allow."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from nfopt import hypers
+from nfopt.errors import NfoptError, located, some, suggest
+from nfopt.hypers import Hyper, Hypers, declared
+from nfopt.plan import selectors
+from nfopt.plan.params import Model, group_name
+from nfopt.plan.parts import DEFAULT, STORAGE_KEYS, Group, Layer, Plan, place
+from nfopt.plan.selectors import SELECTORS
+from nfopt.rules.base import JointRule, Rule
+from nfopt.rules.registry import RULES, find_rule, require_rowwise
+from nfopt.storage.precision import Precision
+from nfopt.storage.sketch import Sketch
+from nfopt.wrappers import WRAPPERS
+from nfopt.wrappers.base import Wrapper
+
+GROUP_KEYS = ("name", "opt", "frozen", *SELECTORS)
+TOP_KEYS = ("opt", "groups", "lr_scales")
+
+
+def build_plan(
+    model: Model, top: Hypers, specs: Sequence[Mapping[str, Any]], lr_scales: Any
+) -> Plan:
+    """The plan for a top level (`opt` and hyperparameters) and groups, in order."""
+    top = dict(top)
+    with located("Top level"):
+        rule = find_rule(top.pop("opt", None))
+        _refuse_wrappers(top)
+        if rule:
+            top = _checked(rule, top, (*TOP_KEYS, *WRAPPERS))
+        elif top:
+            _refuse_without_rule(top, (*TOP_KEYS, *WRAPPERS))
+
+    groups: list[Group] = []
+    taken: dict[str, str] = {}
+    for index, spec in enumerate(specs):
+        name = group_name(spec, index)
+        with located(f"Group {name!r}"):
+            paths = _claim(spec, model, taken)
+            groups.append(_group(name, paths, spec, rule))
+        taken.update(dict.fromkeys(paths, name))
+    rest = tuple(path for path in model.shapes if path not in taken)
+    if rest and not rule:
+        raise NfoptError(
+            f"Parameters in no group: {some(rest)}. Add a group for them, with an opt or "
+            "frozen: true, or give the top level an opt."
+        )
+    if rest:
+        groups.append(Group(DEFAULT, rest, {}, rule, inherits=True, own={}, hypers={}))
+    groups = [_complete(group, top) for group in groups]
+    _check_names(groups)
+    for group in groups:
+        _check_real(group, model)
+    with located("lr_scales"):
+        lr_scales = {} if lr_scales is None else lr_scales
+        scales = _scales(lr_scales, groups)
+    return Plan(model, rule, top, tuple(groups), dict(lr_scales), scales)
+
+
+def with_top(plan: Plan, name: str, value: Any) -> Plan:
+    """The plan with another value for one top-level hyperparameter."""
+    if not (plan.rule and name in declared(plan.rule)):
+        for index, layer in enumerate(plan.layers):
+            if name in layer.hypers:
+                values = {**layer.hypers, **hypers.check_all(layer.wrapper, {name: value})}
+                layers = list(plan.layers)
+                layers[index] = dataclasses.replace(layer, hypers=values)
+                return dataclasses.replace(plan, layers=tuple(layers))
+    if plan.rule is None:
+        raise NfoptError(
+            f"This optimizer has no top-level {name}: each group has its own values. Pass "
+            f"overrides={{{name!r}: value}} to step."
+        )
+    top = {**plan.top, **hypers.check_all(plan.rule, {name: value}, plan.top_values())}
+    groups = tuple(_complete(group, top) for group in plan.groups)
+    return dataclasses.replace(plan, top=top, groups=groups)
+
+
+def add_layer(plan: Plan, wrapper: type[Wrapper], given: Hypers, groups: Any) -> Plan:
+    """The plan with `wrapper` around it."""
+    if plan.layer(wrapper.key):
+        raise NfoptError(f"The optimizer has a {wrapper.__name__} already. Use each wrapper once.")
+    values = hypers.with_defaults(wrapper, hypers.check_all(wrapper, given))
+    layer = Layer(wrapper, values, _by_group(plan, wrapper, {} if groups is None else groups))
+    return dataclasses.replace(plan, layers=(layer, *plan.layers))
+
+
+def _by_group(plan: Plan, wrapper: type[Wrapper], groups: Any) -> dict[str, Hypers]:
+    if groups and not wrapper.per_group:
+        raise NfoptError(f"{wrapper.__name__} acts on all groups together, so it takes no groups.")
+    if not isinstance(groups, Mapping) or not all(isinstance(x, Mapping) for x in groups.values()):
+        raise NfoptError(f"groups must map a group's name to its values, got {groups!r}.")
+    names = [group.name for group in plan.active]
+    checked: dict[str, Hypers] = {}
+    for name, given in groups.items():
+        if name not in names:
+            raise NfoptError(f"No trained group has the name {name!r}. {suggest(name, names)}")
+        with located(f"Group {name!r}"):
+            checked[name] = hypers.check_all(wrapper, given)
+    return checked
+
+
+def _claim(spec: Mapping[str, Any], model: Model, taken: Mapping[str, str]) -> tuple[str, ...]:
+    picked = selectors.pick(spec, model.shapes)
+    paths = tuple(path for path in picked if path not in taken)
+    if picked and not paths:
+        raise NfoptError(
+            f"It picks nothing: group {taken[picked[0]]!r} comes first and takes {picked[0]!r}, "
+            "and the first group that fits wins. Move this group up, or remove it."
+        )
+    return paths
+
+
+def _group(
+    name: str, paths: tuple[str, ...], spec: Mapping[str, Any], top_rule: type[Rule] | None
+) -> Group:
+    selector = {key: spec[key] for key in SELECTORS if key in spec}
+    own = {key: value for key, value in spec.items() if key not in GROUP_KEYS}
+    _refuse_wrappers(own)
+    Hyper(kind="flag").check("frozen", spec.get("frozen"))
+    if spec.get("frozen"):
+        if unused := [key for key in ("opt", *own) if spec.get(key) is not None]:
+            raise NfoptError(f"It is frozen, so {some(unused)} would do nothing. Remove one.")
+        return Group(name, paths, selector, None, inherits=False, own={}, hypers={})
+    rule = find_rule(spec["opt"]) if "opt" in spec else top_rule
+    if rule is None:
+        raise NfoptError("It has no optimizer. Give it an opt, such as 'Adam', or frozen: true.")
+    # Scripts that switch between rules turn off features that only some of them have.
+    foreign = {key for other in RULES.values() for key in declared(other)} - set(declared(rule))
+    own = {key: value for key, value in own.items() if value is not None or key not in foreign}
+    own = _checked(rule, own, GROUP_KEYS)
+    return Group(name, paths, selector, rule, inherits="opt" not in spec, own=own, hypers={})
+
+
+def _checked(rule: type[Rule], given: Hypers, other_keys: Sequence[str]) -> dict[str, Any]:
+    """A level's hyperparameters and storage settings, checked."""
+    storage = _storage(rule, given)
+    _sketch(rule, storage)
+    if Precision.parse(storage).changes().get("state_dtype") and issubclass(rule, JointRule):
+        raise NfoptError(
+            f"state_dtype is for nfopt's rules, and {rule.__name__} keeps its own state."
+        )
+    rest = {key: value for key, value in given.items() if key not in storage}
+    return {**hypers.check_all(rule, rest, (*other_keys, *STORAGE_KEYS)), **storage}
+
+
+def _storage(rule: type[Rule], given: Hypers) -> dict[str, Any]:
+    return {key: given[key] for key in STORAGE_KEYS if key in given and key not in declared(rule)}
+
+
+def _sketch(rule: type[Rule], given: Hypers) -> Sketch | None:
+    if given.get("sketch") is None or given["sketch"] is False:
+        return None
+    with located("sketch"):
+        require_rowwise(rule, "keep its buffers in sketches")
+        return Sketch.parse(given["sketch"])
+
+
+def _complete(group: Group, top: Hypers) -> Group:
+    if group.rule is None or not group.paths:
+        return group
+    given = {**(top if group.inherits else {}), **group.own}
+    try:
+        values = hypers.with_defaults(group.rule, given)
+    except NfoptError as error:
+        why = "" if group.inherits else " A group with its own opt inherits nothing."
+        raise NfoptError(f"{place(group)}: {error}{why}") from None
+    storage = _storage(group.rule, given)
+    sketch, precision = _sketch(group.rule, storage), Precision.parse(storage)
+    return dataclasses.replace(group, hypers=values, sketch=sketch, precision=precision)
+
+
+def _refuse_wrappers(given: Hypers) -> None:
+    for key in given.keys() & WRAPPERS.keys():
+        raise NfoptError(
+            f"{key!r} wraps a whole optimizer. Put it at the top level of a config, or use "
+            f"nfopt.{WRAPPERS[key].__name__}(opt, ...)."
+        )
+
+
+def _refuse_without_rule(given: Hypers, known: Sequence[str]) -> None:
+    key, value = next(iter(given.items()))
+    if key in STORAGE_KEYS or any(key in declared(rule) for rule in RULES.values()):
+        fix = "Add an opt beside it, or move it into the groups."
+    else:
+        fix = suggest(key, known)
+    raise NfoptError(f"No opt is given here, so {key!r} (set to {value!r}) would do nothing. {fix}")
+
+
+def _check_names(groups: Sequence[Group]) -> None:
+    """Names are keys of `overrides`, so they must be distinct from all its other keys."""
+    rules = {*RULES.values(), *WRAPPERS.values(), *(group.rule for group in groups if group.rule)}
+    reserved = {"lr_scale", "betas", *(name for rule in rules for name in declared(rule))}
+    seen: set[str] = set()
+    for group in groups:
+        if not isinstance(group.name, str) or not group.name:
+            raise NfoptError(f"A group's name must be text, got {group.name!r}.")
+        if group.name in reserved:
+            raise NfoptError(f"The group name {group.name!r} is a hyperparameter's. Rename it.")
+        if group.name in seen:
+            top = " (the top level's group has that name)" if group.name == DEFAULT else ""
+            raise NfoptError(f"Two groups have the name {group.name!r}{top}. Rename one.")
+        seen.add(group.name)
+
+
+def _check_real(group: Group, model: Model) -> None:
+    for path in group.paths if group.rule else ():
+        if model.shapes[path].dtype.kind == "c":
+            raise NfoptError(
+                f"Parameter {path!r} is complex, and the rules are for real numbers. Store its "
+                "real and imaginary parts as separate arrays, or freeze it."
+            )
+
+
+def _scales(lr_scales: Any, groups: Sequence[Group]) -> dict[str, Any]:
+    if not isinstance(lr_scales, Mapping):
+        raise NfoptError(f"Give a mapping from glob to factor, not {lr_scales!r}.")
+    group_of = {path: group for group in groups for path in group.paths}
+    scales: dict[str, Any] = {}
+    for glob, factor in lr_scales.items():
+        hypers.NON_NEGATIVE.check_number(f"the factor for {glob!r}", factor)
+        for path in sorted(selectors.matching(glob, group_of, "glob")):
+            group = group_of[path]
+            if group.rule and group.hypers.get("lr") is None:
+                raise NfoptError(f"{glob!r} picks {path!r}, whose rule has no lr to scale.")
+            scales[path] = scales.get(path, 1) * factor
+    return scales

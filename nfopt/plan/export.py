@@ -1,0 +1,85 @@
+"""A plan as the plain data of a config."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+from nfopt.errors import NfoptError
+from nfopt.hypers import is_number
+from nfopt.plan.params import group_name
+from nfopt.plan.parts import DEFAULT, Group, Layer, Plan
+from nfopt.plan.selectors import exact_glob
+from nfopt.rules.base import Rule
+from nfopt.rules.optax_names import OptaxSchedule
+from nfopt.rules.registry import RULES
+from nfopt.schedules import SCHEDULES
+from nfopt.wrappers import WRAPPERS
+
+
+def write_config(plan: Plan) -> dict[str, Any]:
+    config = {"opt": _rule(plan.rule), **as_data(plan.top)}
+    groups: list[dict[str, Any]] = []
+    for group in plan.groups:
+        is_rest = group.name == DEFAULT and group.inherits and not (group.selector or group.own)
+        if group.paths and not is_rest:
+            named = {} if group.name == group_name({}, len(groups)) else {"name": group.name}
+            groups.append({**named, **_selector(group), **_treatment(group)})
+    if groups:
+        config["groups"] = groups
+    if plan.lr_scales:
+        config["lr_scales"] = as_data(plan.lr_scales)
+    keys = [layer.wrapper.key for layer in plan.layers]
+    if keys != [key for key in WRAPPERS if key in keys]:
+        written = " around ".join(layer.wrapper.__name__ for layer in plan.layers)
+        order = ", ".join(wrapper.__name__ for wrapper in WRAPPERS.values())
+        raise NfoptError(
+            f"A config cannot express {written}. It applies wrappers in this order, outermost "
+            f"first: {order}. Nest them that way, or build this optimizer in Python."
+        )
+    return {**config, **{layer.wrapper.key: _layer(layer) for layer in plan.layers}}
+
+
+def _layer(layer: Layer) -> Any:
+    values = as_data({**layer.hypers, "groups": layer.groups} if layer.groups else layer.hypers)
+    return values if len(values) > 1 else next(iter(values.values()), True)
+
+
+def _selector(group: Group) -> dict[str, Any]:
+    is_text = not any(isinstance(x, re.Pattern) for x in jax.tree.leaves(dict(group.selector)))
+    if is_text and not group.selector.keys() & {"params", "where"}:
+        return as_data(group.selector)
+    return {"match": [exact_glob(path) for path in group.paths]}
+
+
+def _treatment(group: Group) -> dict[str, Any]:
+    if group.rule is None:
+        return {"frozen": True}
+    return (
+        as_data(group.own) if group.inherits else {"opt": _rule(group.rule), **as_data(group.own)}
+    )
+
+
+def _rule(rule: type[Rule] | None) -> Any:
+    if rule is None:
+        return "Hybrid"
+    name = rule.__name__ if RULES.get(rule.__name__) is rule else vars(rule).get("_config_name")
+    return name or rule
+
+
+def as_data(value: Any) -> Any:
+    """`value` in dicts, lists and Python numbers, as far as it can be."""
+    if isinstance(value, Mapping):
+        return {key: as_data(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return [as_data(item) for item in value]
+    if isinstance(value, OptaxSchedule):
+        return {"schedule": value.name, **as_data(value.arguments)}
+    if type(value) in SCHEDULES.values():
+        return {"schedule": type(value).__name__, **as_data(vars(value))}
+    if hasattr(value, "item") and not isinstance(value, jax.core.Tracer | type):
+        return (
+            value.item() if is_number(value) or (value.shape, value.dtype) == ((), bool) else value
+        )
+    return value

@@ -1,0 +1,91 @@
+"""Sorting the `overrides` of a step by group and wrapper."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from nfopt.errors import NfoptError, located, suggest
+from nfopt.hypers import NON_NEGATIVE, Hyper, Hypers, declared, split_betas
+from nfopt.plan.parts import Group, Plan
+
+Changes = dict[str, dict[str, Any]]  # a group's name or a wrapper's scope -> name -> value
+
+
+class _Target(NamedTuple):
+    scope: str
+    cls: Any
+    values: Hypers
+
+    def offer(self) -> dict[str, Hyper]:
+        """What can be overridden here."""
+        offer = {
+            n: hyper for n, hyper in declared(self.cls).items() if hyper.varies(self.values[n])
+        }
+        return {**offer, "lr_scale": NON_NEGATIVE} if "lr" in offer else offer
+
+
+def resolve(plan: Plan, overrides: Any) -> Changes:
+    """What `overrides` changes where. A group's own entry wins."""
+    if overrides is None:
+        return {}
+    if not isinstance(overrides, Mapping):
+        raise NfoptError(f"overrides must be a mapping such as {{'lr': 0.1}}, got {overrides!r}.")
+    groups = {group.name: group for group in plan.groups}
+    changes: Changes = {}
+    with located("overrides"):
+        general = {key: value for key, value in overrides.items() if key not in groups}
+        _spread(general, plan, plan.active, changes, everywhere=True)
+    for name, entry in overrides.items():
+        if name in groups:
+            with located(f"overrides for group {name!r}"):
+                if not isinstance(entry, Mapping):
+                    raise NfoptError(f"Give a mapping such as {{'lr': 0.1}}, not {entry!r}.")
+                if groups[name] not in plan.active:
+                    raise NfoptError("It is frozen or empty, so it has nothing to override.")
+                _spread(entry, plan, [groups[name]], changes, everywhere=False)
+    return changes
+
+
+def _spread(
+    entries: Hypers, plan: Plan, groups: list[Group], changes: Changes, everywhere: bool
+) -> None:
+    """Gives each entry to the rules that have its name, or else to the wrappers that do."""
+    if not entries:
+        return
+    rules = [_Target(group.name, group.rule, group.hypers) for group in groups]
+    wrappers = []
+    for layer in plan.layers:
+        names = [group.name for group in groups] if layer.wrapper.per_group else [None] * everywhere
+        wrappers += [_Target(layer.scope(n), layer.wrapper, layer.values(n)) for n in names]
+    offers = [{target.scope: target.offer() for target in tier} for tier in (rules, wrappers)]
+    known = {name: None for tier in offers for offer in tier.values() for name in offer}
+    for name, value in split_betas(entries, known).items():
+        if name not in known:
+            others = [group.name for group in groups] if everywhere else []
+            raise NfoptError(_why_not(name, rules + wrappers, [*known, *others]))
+        if name == "lr_scale" and (
+            left := [s for s, offer in offers[0].items() if name not in offer]
+        ):
+            raise NfoptError(
+                f"lr_scale cannot reach group {left[0]!r}, which has no lr. Give it to the other "
+                "groups by name."
+            )
+        tier = next(tier for tier in offers if any(name in offer for offer in tier.values()))
+        for scope, offer in tier.items():
+            if name in offer:
+                offer[name].check_argument(name, value)
+                changes.setdefault(scope, {})[name] = value
+
+
+def _why_not(name: str, targets: list[_Target], known: list[str]) -> str:
+    for target in targets:
+        if hyper := declared(target.cls).get(name):
+            if hyper.kind == "number":
+                return (
+                    f"{name!r} is switched off (None), so it is not in use. Build the optimizer "
+                    "with a number for it, such as 0."
+                )
+            return (
+                f"{name!r} is a flag or fixed setting: it shapes the compiled step, and cannot be "
+                "overridden. Set it when you build the optimizer."
+            )
+    return f"{name!r} is no hyperparameter or group in use. {suggest(name, known)}"

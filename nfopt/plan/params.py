@@ -1,0 +1,168 @@
+"""What an optimizer remembers of the params, and its checks on those that come later."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from nfopt.arrays import devices
+from nfopt.arrays.sparse import check_sparse, is_sparse, values_of
+from nfopt.arrays.trees import Flat, Keys, PyTree, is_array, is_trainable
+from nfopt.errors import NfoptError, located, nearest, some
+
+RESERVED = "_nfopt"
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """Shapes, dtypes and shardings by path. It holds no array."""
+
+    shapes: dict[str, jax.ShapeDtypeStruct]  # per device
+    keys: dict[str, Keys]
+    shardings: dict[str, jax.sharding.Sharding]  # of the parameters that were placed on purpose
+    others: frozenset[str]  # the paths of leaves that pass through
+    replicas: jax.sharding.Mesh | None  # the devices along the leading axis, if there is one
+
+
+def group_name(group: Mapping[str, Any], index: int) -> Any:
+    return group.get("name", f"group_{index}")
+
+
+def read_params(
+    params: PyTree, groups: Any, replicated: bool | None
+) -> tuple[Model, list[dict[str, Any]]]:
+    """The model and its groups, in which each `params` subtree has become a tuple of paths."""
+    groups = [] if groups is None else groups
+    if not isinstance(groups, list | tuple) or not all(isinstance(g, Mapping) for g in groups):
+        raise NfoptError(f"groups must be a list of mappings, got {groups!r}.")
+    as_groups = is_group_list(params)
+    if as_groups and groups:
+        raise NfoptError("The params are already a list of groups. Put every group in that list.")
+    specs = [dict(group) for group in (params if as_groups else groups)]
+
+    subtrees = {i: Flat.of(spec["params"]) for i, spec in enumerate(specs) if "params" in spec}
+    owner: dict[str, str] = {}
+    for index, subtree in subtrees.items():
+        name = group_name(specs[index], index)
+        paths = tuple(path for path, leaf in subtree.leaves.items() if is_trainable(leaf))
+        for path in paths:
+            if path in owner:
+                raise NfoptError(
+                    f"Parameter {path!r} is in two subtrees: those of groups {owner[path]!r} and "
+                    f"{name!r}. Remove it from one."
+                )
+            owner[path] = name
+        specs[index]["params"] = paths
+    return _model(list(subtrees.values()) if as_groups else [Flat.of(params)], replicated), specs
+
+
+def is_group_list(params: PyTree) -> bool:
+    if not isinstance(params, list) or not all(isinstance(item, Mapping) for item in params):
+        return False
+    lacking = [i for i, item in enumerate(params) if "params" not in item]
+    if len(lacking) == len(params):
+        return False
+    for i in lacking:
+        if not any(map(is_array, jax.tree.leaves(params[i]))):
+            raise NfoptError(
+                f"Item {i} of the list of groups has no 'params'. Add them, or pass all the "
+                "params first and the groups as groups=[...]."
+            )
+    return not lacking
+
+
+def _model(trees: Sequence[Flat], replicated: bool | None) -> Model:
+    arrays, keys, others = {}, {}, set()
+    for tree in trees:
+        for leaf_keys, (path, leaf) in zip(tree.keys, tree.leaves.items(), strict=True):
+            if leaf_keys[:1] == (RESERVED,):
+                raise NfoptError(f"The top-level key {RESERVED!r} is reserved. Rename it.")
+            if is_trainable(leaf):
+                arrays[path], keys[path] = leaf, leaf_keys
+            else:
+                others.add(path)
+    if not arrays:
+        raise NfoptError(
+            "The params hold no floating-point array to train. Python numbers and integer "
+            "arrays pass through: use jnp.asarray(x, float) for a parameter."
+        )
+    replicas = devices.replicas_of(arrays, replicated)
+    shapes = {
+        path: jax.ShapeDtypeStruct(
+            leaf.shape[bool(replicas) :], jax.dtypes.canonicalize_dtype(leaf.dtype)
+        )
+        for path, leaf in arrays.items()
+    }
+    placed = {} if replicas else {path: devices.placement(leaf) for path, leaf in arrays.items()}
+    shardings = {path: sharding for path, sharding in placed.items() if sharding is not None}
+    return Model(shapes, keys, shardings, frozenset(others - set(arrays)), replicas)
+
+
+def select(
+    what: str,
+    tree: Flat,
+    model: Model,
+    trained: Mapping[str, jax.ShapeDtypeStruct],
+    lead: tuple[int, ...],
+) -> dict[str, Any]:
+    """The leaves of a "parameter" or "gradient" tree at the trained paths, checked.
+
+    A gradient that is `None`, itself or with its whole subtree, is left out.
+    """
+    leaves, chosen = tree.leaves, {}
+    for path, expected in trained.items():
+        leaf = leaves.get(path)
+        if leaf is None:
+            if what == "gradient" and _is_none(model.keys[path], leaves):
+                continue
+            absent = [other for other in trained if leaves.get(other) is None]
+            strays = [other for other in leaves if other not in model.shapes]
+            raise NfoptError(
+                f"The {what} at {path!r} is missing ({len(absent)} of {len(trained)} are). Pass a "
+                "tree like the params that the optimizer was built with."
+                + (f" {nearest(path, strays)}" if strays else "")
+            )
+        chosen[path] = leaf
+        if what == "gradient" and is_sparse(leaf):
+            with located(f"The SparseGrad at {path!r}"):
+                check_sparse(leaf, expected.shape)
+            continue
+        if jnp.shape(leaf) != (shape := lead + expected.shape):
+            raise NfoptError(shape_message(f"{what} at {path!r}", jnp.shape(leaf), shape))
+        if not jnp.issubdtype(jnp.result_type(leaf), jnp.floating):
+            raise NfoptError(
+                f"The {what} at {path!r} has dtype {jnp.result_type(leaf)}; it must be a real "
+                "floating-point array."
+            )
+    if len(chosen) < len(leaves):
+        known = model.shapes.keys() | model.others
+        if extra := [
+            path for path in leaves if path not in known and is_trainable(values_of(leaves[path]))
+        ]:
+            raise NfoptError(
+                f"Extra {what} at {some(extra)}: the optimizer was not built with it. Build one "
+                "for the new params, and carry the states over with adopt."
+            )
+    return chosen
+
+
+def _is_none(keys: Keys, leaves: Mapping[str, Any]) -> bool:
+    return any(leaves.get("/".join(keys[:n]), 0) is None for n in range(len(keys) + 1))
+
+
+def shape_message(what: str, got: tuple[int, ...], expected: tuple[int, ...]) -> str:
+    """Says that a shape is wrong, and whether it looks like a matter of the device axis."""
+    message = f"The {what} has shape {got}, but the optimizer expects {expected}."
+    if got and got[1:] == expected:
+        return (
+            f"{message} That looks like a stray device axis: call this inside pmap, or remove "
+            "the axis with nfopt.gather."
+        )
+    if expected and expected[1:] == got:
+        return (
+            f"{message} That looks like a missing device axis: if the optimizer was built from "
+            "params that carry one, pass replicated=True."
+        )
+    return f"{message} If the model has changed, build a new optimizer and use adopt."

@@ -1,0 +1,127 @@
+"""A plan, and the groups and wrapper layers that it is made of."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from nfopt.errors import NfoptError, nearest
+from nfopt.hypers import Hypers, declared
+from nfopt.plan.params import RESERVED, Model
+from nfopt.rules.base import JointRule, Rule
+from nfopt.storage.precision import Precision
+from nfopt.storage.sketch import Sketch
+
+DEFAULT = "default"  # the name of the group that the top level makes
+# Inherited like hyperparameters, but unknown to the rule.
+STORAGE_KEYS = ("sketch", "state_dtype", "rounding")
+MOST_TO_STACK = 4096  # elements. Copying a larger array costs more than its own kernels do.
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """Parameters that share a rule and its hyperparameters."""
+
+    name: str
+    paths: tuple[str, ...]
+    selector: Mapping[str, Any]
+    rule: type[Rule] | None  # None: frozen
+    inherits: bool  # whether it takes the top level's rule and hyperparameters
+    own: Hypers  # what the group itself was given
+    hypers: Hypers  # with inherited values and defaults
+    sketch: Sketch | None = None
+    precision: Precision = dataclasses.field(default_factory=Precision)
+
+    @property
+    def can_stack(self) -> bool:
+        """Preconditioners are refreshed under a `cond`, which vmap would run at every step."""
+        rule = self.rule
+        return rule is not None and not (
+            self.sketch or issubclass(rule, JointRule) or rule._reads_path or rule.full_precision
+        )
+
+    def takes_from_top(self, name: str) -> bool:
+        return self.inherits and name in self.hypers and name not in self.own
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """A wrapper and its hyperparameters."""
+
+    wrapper: Any
+    hypers: Hypers
+    groups: Mapping[str, Hypers]  # the values that groups have of their own
+
+    def values(self, group: str | None) -> Hypers:
+        return {**self.hypers, **self.groups.get(group or "", {})}
+
+    def scope(self, group: str | None) -> str:
+        """The key of its overrides, which no group's name can be."""
+        return f"{RESERVED}/{self.wrapper.key}/{group if self.wrapper.per_group else ''}"
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """Built and checked once, from shapes alone."""
+
+    model: Model
+    rule: type[Rule] | None  # the top level's
+    top: Hypers
+    groups: tuple[Group, ...]
+    lr_scales: Mapping[str, Any]
+    scales: Mapping[str, Any]  # by path, the product of its lr_scales
+    layers: tuple[Layer, ...] = ()  # outermost first
+
+    @functools.cached_property
+    def group_of(self) -> dict[str, Group]:
+        return {path: group for group in self.groups for path in group.paths}
+
+    @functools.cached_property
+    def active(self) -> list[Group]:
+        """The groups that update something."""
+        return [group for group in self.groups if group.rule and group.paths]
+
+    @functools.cached_property
+    def trained(self) -> dict[str, jax.ShapeDtypeStruct]:
+        shapes = self.model.shapes
+        return {path: shapes[path] for path in shapes if self.group_of[path].rule}
+
+    @functools.cached_property
+    def stacks(self) -> dict[str, tuple[str, ...]]:
+        """The small parameters that packed states update together, by the first path of each."""
+        alike: dict[Any, list[str]] = {}
+        for group in filter(lambda group: group.can_stack, self.active):
+            for path in group.paths:
+                shape, placed = self.model.shapes[path], self.model.shardings.get(path)
+                if shape.size <= MOST_TO_STACK and (placed is None or placed.is_fully_replicated):
+                    alike.setdefault((group, shape, path in self.scales), []).append(path)
+        return {paths[0]: tuple(paths) for paths in alike.values() if len(paths) > 1}
+
+    @functools.cached_property
+    def counters(self) -> set[str]:
+        """The names of the scalars that the engine and the wrappers keep for each parameter."""
+        return {"step", *(name for layer in self.layers for name in layer.wrapper.scalars)}
+
+    def find(self, path: str) -> Group:
+        if path not in self.group_of:
+            raise NfoptError(f"No parameter has the path {path!r}. {nearest(path, self.group_of)}")
+        return self.group_of[path]
+
+    def layer(self, key: str) -> Layer | None:
+        return next((layer for layer in self.layers if layer.wrapper.key == key), None)
+
+    def top_values(self) -> dict[str, Any]:
+        """The top-level hyperparameters, as given or by default. A rule's hide a wrapper's."""
+        values = {name: x for layer in self.layers[::-1] for name, x in layer.hypers.items()}
+        for name, hyper in declared(self.rule).items() if self.rule else ():
+            if name in self.top or hyper.default is not dataclasses.MISSING:
+                values[name] = self.top.get(name, hyper.default)
+        return values
+
+
+def place(group: Group) -> str:
+    """How messages name a group."""
+    return "Top level" if group.name == DEFAULT else f"Group {group.name!r}"

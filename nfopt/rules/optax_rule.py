@@ -1,0 +1,178 @@
+"""An optax optimizer as a group's rule."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import MISSING
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from nfopt.arrays.dtypes import cast_like
+from nfopt.arrays.jaxprs import reads_input
+from nfopt.arrays.trees import Keys, key_name, lookup, nest
+from nfopt.errors import NfoptError
+from nfopt.hypers import Hyper, Kind, cast
+from nfopt.rules import optax_names as names
+from nfopt.rules.base import GROUP, JointRule, JointState
+
+Arrays = Mapping[str, jax.Array]
+_RANGES = dict.fromkeys(("b1", "b2"), "[0, 1)") | dict.fromkeys(
+    ("eps", "weight_decay", "momentum"), "[0, inf)"
+)
+
+
+class OptaxRule(JointRule):
+    """Builds the transformation anew in each trace, from the hyperparameters of that step.
+
+    Its state is taken apart into plain dicts. An array under a parameter's keys goes to that
+    parameter, named by the rest of its path, as in `optax.adam.0.mu`. The others are the group's.
+    """
+
+    _factory: ClassVar[Any]
+    _declared: ClassVar[dict[str, Hyper]]
+    _config_name: ClassVar[str | None]
+
+    def __init__(self, **values: Any) -> None:
+        self.values = values
+
+    def _transformation(self, params: Arrays, **changes: Any) -> Any:
+        dtype = max((x.dtype for x in params.values()), key=lambda dtype: dtype.itemsize)
+        values = {name: cast(value, dtype) for name, value in (self.values | changes).items()}
+        factory = type(self)._factory
+        if "lr" in values and "lr" not in inspect.signature(factory).parameters:
+            values["learning_rate"] = values.pop("lr")
+        return factory(**values)
+
+    def init_all(self, params: Arrays, keys: Mapping[str, Keys]) -> JointState:
+        name, tree = type(self).__name__, _nested(params, keys)
+        for key, value in self.values.items():
+            if key.endswith("mask") and any(isinstance(x, str) for x in jax.tree.leaves(value)):
+                raise NfoptError(f"{key} takes no globs, got {value!r}. Use groups instead.")
+        varying = {k: x for k, x in sorted(self.values.items()) if isinstance(x, jax.core.Tracer)}
+        with self._refusals():
+            state = self._transformation(params).init(tree)
+            traced, (updates, _) = jax.make_jaxpr(
+                lambda x: self._transformation(params, **x).update(tree, state, tree),
+                return_shape=True,
+            )(varying)
+        if jax.tree.map(jnp.shape, updates) != jax.tree.map(jnp.shape, tree):
+            raise NfoptError(f"{name} takes gradients of another shape, such as one per example.")
+        for index, key in enumerate(varying):
+            if not any(reads_input(traced.jaxpr, index)):
+                raise NfoptError(
+                    f"{name} does not read {key} when it updates, so a schedule or an override "
+                    "would do nothing. Give it a plain number."
+                )
+        return self._split(state, params, keys)
+
+    def update_all(
+        self, params: Arrays, grads: Arrays, state: JointState, keys: Mapping[str, Keys]
+    ) -> tuple[Arrays, JointState]:
+        with self._refusals():
+            transformation, tree = self._transformation(params), _nested(params, keys)
+            shapes = jax.eval_shape(transformation.init, tree)
+            held = [state[owner][name] for owner, name in self._places(shapes, params, keys)]
+            old = jax.tree.unflatten(jax.tree.structure(shapes), held)
+            updates, new = transformation.update(_nested(grads, keys), old, tree)
+        new = jax.tree.map(lambda a, b: a if a.dtype == b.dtype else cast_like(a, b), new, old)
+        return {path: lookup(updates, keys[path]) for path in params}, self._split(
+            new, params, keys
+        )
+
+    def _places(
+        self, state: Any, params: Arrays, keys: Mapping[str, Keys]
+    ) -> Iterator[tuple[str, str]]:
+        """For each array of the state, its parameter's path or `GROUP`, and its name there."""
+        prefix = self._config_name or "optax"  # so that adopt never mixes two optimizers up
+        owners = {keys[path]: path for path in params if keys[path]}
+        lengths = sorted({len(own) for own in owners}, reverse=True)
+        for key_path, leaf in jax.tree_util.tree_leaves_with_path(state):
+            words = tuple(map(key_name, key_path))
+            is_dict = [isinstance(key, jax.tree_util.DictKey) for key in key_path]
+            spans = ((i, i + n) for n in lengths for i in range(len(words) - n + 1))
+            span = next(
+                ((i, j) for i, j in spans if all(is_dict[i:j]) and words[i:j] in owners), None
+            )
+            if span is None:
+                is_bare = not owners and jnp.shape(leaf) == params[""].shape != ()
+                yield "" if is_bare else GROUP, ".".join((prefix, *words))
+            else:
+                start, end = span
+                yield owners[words[start:end]], ".".join((prefix, *words[:start], *words[end:]))
+
+    def _split(self, state: Any, params: Arrays, keys: Mapping[str, Keys]) -> JointState:
+        parts: JointState = {owner: {} for owner in (GROUP, *params)}
+        places = self._places(state, params, keys)
+        for (owner, name), leaf in zip(places, jax.tree.leaves(state), strict=True):
+            is_key = jnp.issubdtype(jnp.result_type(leaf), jax.dtypes.prng_key)
+            parts[owner][name] = leaf if is_key else jnp.asarray(leaf, jnp.result_type(leaf))
+        return parts
+
+    @contextlib.contextmanager
+    def _refusals(self) -> Iterator[None]:
+        name = type(self).__name__
+        try:
+            yield
+        except jax.errors.ConcretizationTypeError as error:
+            raise NfoptError(
+                f"{name} needs a Python value for a hyperparameter that is scheduled or "
+                "overridden. Give it a plain number."
+            ) from error
+        except (TypeError, ValueError, AttributeError) as error:
+            raise NfoptError(
+                f"{name} does not run with these settings. It says: {error}. (A group gets just "
+                "nested dicts of params and gradients, so a line search, or anything else that "
+                "needs the loss, cannot work.)"
+            ) from error
+
+
+def _nested(arrays: Arrays, keys: Mapping[str, Keys]) -> Any:
+    if "" in arrays and not keys[""]:
+        return arrays[""]
+    return nest((keys[path][:-1], {keys[path][-1]: array}) for path, array in arrays.items())
+
+
+def as_rule(opt: Any) -> type[OptaxRule] | None:
+    """The rule for optax's name, factory or ready transformation; `None` for anything else."""
+    if names.is_optax_name(opt):
+        return _for_factory(names.optimizers()[names.find("optimizer", opt, names.optimizers())])
+    if inspect.isfunction(opt) or isinstance(opt, functools.partial):
+        return _for_factory(opt)
+    if isinstance(opt, tuple) and callable(getattr(opt, "update", None)):
+        return _rule("GradientTransformation", lambda: opt, {}, None)
+    return None
+
+
+@functools.cache
+def _for_factory(factory: Callable[..., Any]) -> type[OptaxRule]:
+    arguments = [
+        argument
+        for argument in inspect.signature(factory).parameters.values()
+        if argument.kind not in (argument.VAR_POSITIONAL, argument.VAR_KEYWORD)
+    ]
+    declared = {"lr" if a.name == "learning_rate" else a.name: _declaration(a) for a in arguments}
+    public = next((name for name, f in names.optimizers().items() if f is factory), None)
+    return _rule(
+        public or getattr(factory, "__name__", "an optax factory"), factory, declared, public
+    )
+
+
+def _rule(name: str, factory: Any, declared: dict[str, Hyper], public: str | None) -> Any:
+    members = {"_factory": staticmethod(factory), "_declared": declared, "_config_name": public}
+    return type(name, (OptaxRule,), members)
+
+
+def _declaration(argument: inspect.Parameter) -> Hyper:
+    name, default = argument.name, argument.default
+    default = MISSING if default is argument.empty else default
+    if name in ("learning_rate", "lr"):
+        return Hyper(default, "[0, inf)", optional=default is None)
+    kind: Kind = "flag" if isinstance(default, bool) else "free"
+    # Here a function is no schedule, and a number is no rate.
+    is_setting = name.endswith(("mask", "dtype", "_fn", "key", "seed", "_numbers", "optimizer"))
+    if kind == "free" and (is_setting or callable(default) or isinstance(default, tuple | str)):
+        kind = "static"
+    return Hyper(default, _RANGES.get(name, Hyper.within), optional=True, kind=kind)
