@@ -3,10 +3,18 @@
 import difflib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 
 class NfoptError(ValueError):
     """Bad input. The message names the place, the value and the fix."""
+
+    def __init__(
+        self, message: str, *, keys: tuple[Any, ...] = (), line: int | None = None
+    ) -> None:
+        super().__init__(message)
+        # Where in a config the fault lies: the keys and indices that lead to it, or else its line.
+        self._keys, self._line = keys, line
 
 
 # What other libraries call our names. Spelling alone would not find these.
@@ -50,11 +58,13 @@ def some(names: Iterable[str], most: int = 5) -> str:
 
 
 @contextmanager
-def located(place: str) -> Iterator[None]:
-    """Starts the message of any `ValueError` raised inside with `place`."""
+def located(place: str, *keys: Any) -> Iterator[None]:
+    """Starts the message of a `ValueError` raised inside with `place`, and its keys with `keys`."""
+    start = f"{place}: " if place else ""
     try:
         yield
     except NfoptError as error:
-        raise NfoptError(f"{place}: {error}").with_traceback(error.__traceback__) from None
+        moved = NfoptError(f"{start}{error}", keys=keys + error._keys, line=error._line)
+        raise moved.with_traceback(error.__traceback__) from None
     except ValueError as error:
-        raise NfoptError(f"{place}: {error}") from error
+        raise NfoptError(f"{start}{error}", keys=keys) from error

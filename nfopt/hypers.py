@@ -14,8 +14,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nfopt.errors import NfoptError, suggest
-from nfopt.schedules import BuiltinSchedule
+from nfopt.errors import NfoptError, located, suggest
+from nfopt.schedules import BuiltinSchedule, as_float
 
 # A hyperparameter as a rule sees it: a Python number, or a scalar in the dtype of the maths.
 Scalar = Any
@@ -86,7 +86,7 @@ class Hyper:
             raise NfoptError(f"{name} must be one number in {self.within}, got {value!r}.{fix}")
         if not read or isinstance(value, jax.core.Tracer):
             return
-        x = float(value)
+        x = as_float(value)
         above = x >= self.low if self.within[0] == "[" else x > self.low
         below = x <= self.high if self.within[-1] == "]" else x < self.high
         if not (math.isfinite(x) and above and below):
@@ -94,7 +94,7 @@ class Hyper:
 
     def _check_schedule(self, name: str, schedule: Any) -> None:
         if isinstance(schedule, BuiltinSchedule):
-            for level, value in schedule.levels().items():
+            for level, value in schedule._levels().items():
                 self.check_number(f"the {level} of {name}", value)
             return
         try:
@@ -183,7 +183,9 @@ def split_betas(given: Hypers, known: Collection[str]) -> dict[str, Any]:
         if "beta1" in given or "beta2" in given:
             raise NfoptError("Give either betas, or beta1 and beta2; not both.")
         if isinstance(betas, str | Mapping) or not hasattr(betas, "__len__") or len(betas) != 2:
-            raise NfoptError(f"betas must be a pair such as (0.9, 0.999), got {betas!r}.")
+            raise NfoptError(
+                f"betas must be a pair such as (0.9, 0.999), got {betas!r}.", keys=("betas",)
+            )
         given["beta1"], given["beta2"] = betas
     return given
 
@@ -193,10 +195,13 @@ def check_all(cls: type, given: Hypers, other_keys: Collection[str] = ()) -> dic
     known = declared(cls)
     given = split_betas(given, known)
     for name, value in given.items():
-        if name not in known:
-            hint = suggest(name, [*known, *other_keys])
-            raise NfoptError(f"Unknown key {name!r} (set to {value!r}) for {cls.__name__}. {hint}")
-        known[name].check(name, value)
+        with located("", name):
+            if name not in known:
+                hint = suggest(name, [*known, *other_keys])
+                raise NfoptError(
+                    f"Unknown key {name!r} (set to {value!r}) for {cls.__name__}. {hint}"
+                )
+            known[name].check(name, value)
     return given
 
 

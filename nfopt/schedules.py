@@ -33,11 +33,11 @@ class BuiltinSchedule(Schedule):
                 continue
             number = value.item() if getattr(value, "shape", None) == () else value
             if isinstance(number, bool) or not isinstance(number, Real):
-                self._refuse(f"{name} must be a number, got {value!r}")
-            elif not math.isfinite(number):
-                self._refuse(f"{name} must be finite, got {value!r}")
+                self._refuse(f"{name} must be a number, got {value!r}", name)
+            elif not math.isfinite(as_float(number)):
+                self._refuse(f"{name} must be finite, got {value!r}", name)
             elif not name.endswith("_val") and number < 0:
-                self._refuse(f"{name} must be at least 0, got {value!r}")
+                self._refuse(f"{name} must be at least 0, got {value!r}", name)
             object.__setattr__(self, name, number)
         if not any(isinstance(value, jax.core.Tracer) for value in vars(self).values()):
             self._check()
@@ -47,12 +47,12 @@ class BuiltinSchedule(Schedule):
         total = phases.pop("num_steps", math.inf)
         if sum(phases.values()) > total * (1 + 1e-12):
             listed = " plus ".join(f"{name}={n}" for name, n in phases.items())
-            self._refuse(f"{listed} must be at most num_steps={total}")
+            self._refuse(f"{listed} must be at most num_steps={total}", "num_steps")
 
-    def _refuse(self, reason: str) -> None:
-        raise NfoptError(f"{type(self).__name__}: {reason}.")
+    def _refuse(self, reason: str, *keys: str) -> None:
+        raise NfoptError(f"{type(self).__name__}: {reason}.", keys=keys)
 
-    def levels(self) -> dict[str, Any]:
+    def _levels(self) -> dict[str, Any]:
         """The values between which the schedule moves."""
         return {name: value for name, value in vars(self).items() if name.endswith("_val")}
 
@@ -61,8 +61,9 @@ class BuiltinSchedule(Schedule):
 class CosineDecay(BuiltinSchedule):
     """Half a cosine from `max_val` to `min_val` over `num_steps`; then stays at `min_val`.
 
-    >>> [float(CosineDecay(min_val=0, max_val=1, num_steps=10)(i)) for i in (0, 10, 20)]
-    [1.0, 0.0, 0.0]
+    Examples:
+        >>> [float(CosineDecay(min_val=0, max_val=1, num_steps=10)(i)) for i in (0, 10, 20)]
+        [1.0, 0.0, 0.0]
     """
 
     min_val: float
@@ -100,9 +101,9 @@ class WarmupExpDecay(BuiltinSchedule):
 
     def _check(self) -> None:
         if self.decay_factor > 1:
-            self._refuse(f"decay_factor must be in [0, 1], got {self.decay_factor}")
+            self._refuse(f"decay_factor must be in [0, 1], got {self.decay_factor}", "decay_factor")
         if self.decay_interval == 0:
-            self._refuse("decay_interval must be above 0, got 0")
+            self._refuse("decay_interval must be above 0, got 0", "decay_interval")
 
     def __call__(self, itr: ArrayLike) -> jax.Array:
         peak = _mix(self.start_val, self.max_val, _progress(itr, 0, self.warmup_steps))
@@ -132,6 +133,14 @@ class WarmupStableDecay(BuiltinSchedule):
 SCHEDULES: dict[str, type[BuiltinSchedule]] = {
     cls.__name__: cls for cls in (CosineDecay, WarmupCosineDecay, WarmupExpDecay, WarmupStableDecay)
 }
+
+
+def as_float(number: Any) -> float:
+    """`float(number)`, or infinity for an integer that is too large for that."""
+    try:
+        return float(number)
+    except OverflowError:
+        return math.inf
 
 
 def _float(x: ArrayLike) -> jax.Array:

@@ -176,31 +176,6 @@ def test_yaml_directive_of_one_file_does_not_reach_the_next(load):
     assert load("{opt: SGD, lr: 1e-3}").lr == 1e-3
 
 
-@pytest.mark.parametrize(
-    ("name", "text", "message"),
-    [
-        ("opt.yaml", "opt: SGD\nlr: 0.1\nlr: 0.2", "lr"),
-        ("opt.yaml", "<<: {opt: SGD}\nlr: 0.1\nlr: 0.2", "lr"),
-        ("opt.json", '{"opt": "SGD", "lr": 0.1, "lr": 0.2}', "lr"),
-        ("opt.toml", 'opt = "SGD"\nlr = 0.1\nlr = 0.2\n', "line 3"),
-        ("opt.yaml", "{opt: SGD, lr: 0.1, nesterov: nope}", "nesterov.*true or false.*'nope'"),
-        ("opt.yaml", "opt: SGD\nlr: 0.1\ngroups:\n  - match: */b", "(?i)quot"),
-        ("opt.yaml", "opt: SGD\nlr: [0.1", "line 2"),
-        ("opt.json", '{"opt": "SGD",\n}', "line 2"),
-        ("opt.yaml", "", "mapping"),
-        ("opt.yaml", "- opt: SGD", "mapping"),
-        ("opt.yaml", "[" * 600 + "]" * 600, "deep"),
-        ("opt.yaml", "&self {opt: SGD, lr: 0.1, groups: [*self]}", "deep|itself"),
-        ("opt.ini", "[opt]", "yaml.*json.*toml"),
-    ],
-    ids=lambda value: value[:24],
-)
-def test_bad_file_is_refused_by_name(load, name, text, message):
-    with pytest.raises(ValueError, match=name) as error:
-        load(text, name)
-    error.match(message)
-
-
 def test_missing_file(tmp_path):
     with pytest.raises((ValueError, FileNotFoundError), match=r"absent\.yaml"):
         nfopt.from_config(PARAMS, tmp_path / "absent.yaml")

@@ -1,1 +1,1 @@
-"""Configs: `files` parses them, `read` builds an optimizer from one, `write` does the reverse."""
+"""Configs: `files` parses them, `recipe` reads what they spell, and `read` builds the optimizer."""

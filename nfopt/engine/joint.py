@@ -8,9 +8,8 @@ import jax.numpy as jnp
 
 from nfopt.arrays.dtypes import widen
 from nfopt.arrays.jaxprs import reads_input
-from nfopt.errors import located
 from nfopt.hypers import Hypers
-from nfopt.plan.parts import Group, Plan, place
+from nfopt.plan.parts import Group, Plan, in_group
 from nfopt.rules.base import GROUP, JointRule, JointState
 
 Arrays = Mapping[str, Any]
@@ -31,7 +30,7 @@ def _rule(group: Group, values: Hypers) -> Any:
 
 
 def init(plan: Plan, group: Group, values: Hypers, params: Arrays) -> JointState:
-    with located(place(group)):
+    with in_group(group):
         wide = {path: widen(params[path]) for path in group.paths}
         return _rule(group, values).init_all(wide, plan.model.keys)
 
@@ -58,7 +57,7 @@ def moves(
     dense = {
         p: grads[p].astype(x.dtype) if p in grads else jnp.zeros_like(x) for p, x in wide.items()
     }
-    with located(place(group)):
+    with in_group(group):
         updates, state = _rule(group, values).update_all(wide, dense, state, plan.model.keys)
     moved = {path: updates[path] for path in group.paths if path in grads}
     for path in moved.keys() & plan.scales.keys():

@@ -14,9 +14,9 @@ from nfopt.arrays.dtypes import widen
 from nfopt.arrays.trees import Flat, Keys, PyTree, lookup, nest
 from nfopt.engine import joint, packing, single
 from nfopt.engine.packing import PACKS, Pack, States, is_packed
-from nfopt.errors import NfoptError, located, some
+from nfopt.errors import NfoptError, some
 from nfopt.plan.params import RESERVED, shape_message
-from nfopt.plan.parts import Group, Plan, place
+from nfopt.plan.parts import Group, Plan, in_group
 from nfopt.rules.base import GROUP, JointState
 from nfopt.storage.store import ERROR
 from nfopt.wrappers.run import Entry
@@ -65,7 +65,7 @@ class Layout:
             state = jax.eval_shape(functools.partial(self._fresh_joint, group), shapes)
             _merge(group, state, self.entries, self.shared)
         for group in plan.active:
-            with located(place(group)):
+            with in_group(group):
                 group.precision.check_applied([self.entries[path] for path in group.paths])
         self.tree = self.join(self.entries, self.shared)
         self._spec = _Spec.of(self.tree)

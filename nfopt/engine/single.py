@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -15,7 +14,7 @@ from nfopt.arrays.jaxprs import reads_input
 from nfopt.arrays.sparse import values_of
 from nfopt.errors import NfoptError, located
 from nfopt.hypers import Hypers
-from nfopt.plan.parts import Group, place
+from nfopt.plan.parts import Group, in_group
 from nfopt.rules.base import Buffers, Rule
 from nfopt.storage import hashing
 from nfopt.storage.precision import COMPENSATION, round_stochastically, round_to_nearest
@@ -38,13 +37,9 @@ def scale_rate(values: Hypers, factor: Any) -> dict[str, Any]:
     return {**values, "lr": hypers.cast(values["lr"], float) * hypers.cast(factor, float)}
 
 
-def at(group: Group, path: str) -> AbstractContextManager[None]:
-    return located(f"{place(group)}, parameter {path!r}")
-
-
 def init(group: Group, path: str, param: jax.Array) -> Entry:
     """The state of a parameter that has had no update."""
-    with at(group, path):
+    with in_group(group, path):
         buffers = _init_buffers(group, path, widen(param))
         if group.precision.compensates(param):
             buffers[COMPENSATION] = jnp.zeros_like(widen(param))
@@ -93,10 +88,11 @@ def update(
             exact, values_of(grad).astype(dtype), buffers, step.astype(dtype)
         )
         if (after := jax.tree.map(jnp.shape, (new, dict(buffers)))) != before:
-            raise NfoptError(
-                f"{place(group)}: {type(rule).__name__} must return the parameter and its buffers "
-                f"in the shapes it was given, {before}, but returned {after}."
-            )
+            with in_group(group):
+                raise NfoptError(
+                    f"{type(rule).__name__} must return the parameter and its buffers in the "
+                    f"shapes it was given, {before}, but returned {after}."
+                )
         if rest is not None:
             new, rest = round_to_nearest(new, param.dtype) if is_narrow else (new, 0 * rest)
             buffers = {**buffers, COMPENSATION: rest}
@@ -142,7 +138,7 @@ def _trace_init(group: Group, path: str, param: jax.Array) -> tuple[dict[str, An
 def _store(group: Group, rule: Rule, path: str, param: jax.Array, buffers: Buffers) -> Store:
     if group.sketch is None:
         return Store(group.precision.formats(buffers, rule.non_negative, rule.full_precision))
-    with located("sketch"):
+    with located("sketch", "sketch"):
         if param.ndim == 0:
             raise NfoptError("A scalar has no rows. Sketch a group of tables only.")
         if _trace_init(group, path, param)[1]:

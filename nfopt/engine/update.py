@@ -11,7 +11,7 @@ from nfopt.arrays import xla
 from nfopt.arrays.sparse import coalesce, is_sparse
 from nfopt.engine import joint, single
 from nfopt.hypers import Hypers
-from nfopt.plan.parts import Group, Plan
+from nfopt.plan.parts import Group, Plan, in_group
 from nfopt.rules.base import GROUP
 from nfopt.rules.registry import require_rowwise
 from nfopt.storage.hashing import seed_of
@@ -74,7 +74,7 @@ def _gradients(group: Group, run: Run) -> dict[str, Any]:
     assert group.rule is not None
     grads = {path: run.grads[path] for path in group.paths if path in run.grads}
     for path in filter(lambda path: is_sparse(grads[path]), grads):
-        with single.at(group, path):
+        with in_group(group, path):
             require_rowwise(group.rule, "take a SparseGrad")
     return grads
 

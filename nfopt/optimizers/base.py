@@ -1,5 +1,6 @@
 """The optimizer that users hold: a thin shell around a plan."""
 
+import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, ClassVar, Self
@@ -21,6 +22,7 @@ from nfopt.optimizers.holder import Holder
 from nfopt.plan import overrides as overriding
 from nfopt.plan.build import build_plan
 from nfopt.plan.export import write_config
+from nfopt.plan.idle import idle_settings
 from nfopt.plan.params import RESERVED, read_params, select
 from nfopt.plan.parts import Layer
 from nfopt.rules.base import Rule
@@ -61,6 +63,8 @@ class Optimizer(Holder):
         vars(self).update(_stepper=Stepper(build_plan(model, top, specs, lr_scales)), _held=None)
         for name in self._hyperparameters:
             vars(self).pop(name, None)
+        for finding in idle_settings(self._plan):
+            warnings.warn(finding, stacklevel=3)
 
     @classmethod
     def _as_rule(cls, instance: Any = None, given: Any = ()) -> type[Rule] | None:

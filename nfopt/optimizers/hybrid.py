@@ -10,12 +10,13 @@ from nfopt.optimizers.base import Optimizer
 class Hybrid(Optimizer):
     """An optimizer in which every group names its own `opt`, and inherits nothing.
 
-    >>> import jax.numpy as jnp, nfopt
-    >>> body, head = {"body": jnp.ones(3)}, {"head": jnp.ones(2)}
-    >>> opt = nfopt.Hybrid([{"params": body, "opt": nfopt.SGD, "lr": 0.1},
-    ...                     {"params": head, "opt": nfopt.Adam, "lr": 1e-3}])
-    >>> sorted(opt.states()["head"])
-    ['exp_avg', 'exp_avg_sq', 'step']
+    Examples:
+        >>> import jax.numpy as jnp, nfopt
+        >>> body, head = {"body": jnp.ones(3)}, {"head": jnp.ones(2)}
+        >>> opt = nfopt.Hybrid([{"params": body, "opt": nfopt.SGD, "lr": 0.1},
+        ...                     {"params": head, "opt": nfopt.Adam, "lr": 1e-3}])
+        >>> sorted(opt.states()["head"])
+        ['exp_avg', 'exp_avg_sq', 'step']
 
     Args:
         param_groups: Groups that each have a `"params"` subtree; or all the params, with `groups`.

@@ -34,8 +34,10 @@ def shell(rule: type[Rule]) -> Callable[[C], C]:
     __init__.__signature__ = _signature(rule, "params", OPTIONS)  # type: ignore[attr-defined]
 
     def decorate(cls: C) -> C:
-        cls.__init__ = __init__  # type: ignore[method-assign]
-        cls.__doc__ = f"{inspect.getdoc(rule)}\n\nSee `Optimizer` for params and {OPTIONS}."
+        _install(cls, __init__)
+        cls.__doc__ = (
+            f"{inspect.getdoc(rule)}\n\nSee `Optimizer` for `params`, `{'`, `'.join(OPTIONS)}`."
+        )
         cls._rule = rule
         nfnets.add_members(cls, rule)
         SHELLS[rule] = cls
@@ -56,7 +58,7 @@ def wrapper_shell(wrapper: type[Wrapper]) -> Callable[[W], W]:
     __init__.__signature__ = _signature(wrapper, "opt", options)  # type: ignore[attr-defined]
 
     def decorate(cls: W) -> W:
-        cls.__init__ = __init__  # type: ignore[method-assign]
+        _install(cls, __init__)
         cls.__doc__ = inspect.getdoc(wrapper)
         if wrapper.per_group:
             cls.__doc__ = f"{cls.__doc__}\n    groups: Other values for some groups, by group name."
@@ -65,6 +67,11 @@ def wrapper_shell(wrapper: type[Wrapper]) -> Callable[[W], W]:
         return cls
 
     return decorate
+
+
+def _install(cls: Any, init: Callable[..., None]) -> None:
+    init.__module__, init.__qualname__ = cls.__module__, f"{cls.__name__}.__init__"
+    cls.__init__ = init
 
 
 def _by_keyword(

@@ -9,7 +9,7 @@ from nfopt.errors import NfoptError, located, some, suggest
 from nfopt.hypers import Hyper, Hypers, declared
 from nfopt.plan import selectors
 from nfopt.plan.params import Model, group_name
-from nfopt.plan.parts import DEFAULT, STORAGE_KEYS, Group, Layer, Plan, place
+from nfopt.plan.parts import DEFAULT, STORAGE_KEYS, Group, Layer, Plan, in_group
 from nfopt.plan.selectors import SELECTORS
 from nfopt.rules.base import JointRule, Rule
 from nfopt.rules.registry import RULES, find_rule, require_rowwise
@@ -39,15 +39,16 @@ def build_plan(
     taken: dict[str, str] = {}
     for index, spec in enumerate(specs):
         name = group_name(spec, index)
-        with located(f"Group {name!r}"):
-            paths = _claim(spec, model, taken)
-            groups.append(_group(name, paths, spec, rule))
-        taken.update(dict.fromkeys(paths, name))
+        with located(f"Group {name!r}", "groups", index):
+            group = _group(name, _claim(spec, model, taken), spec, rule)
+        groups.append(dataclasses.replace(group, keys=("groups", index)))
+        taken.update(dict.fromkeys(group.paths, name))
     rest = tuple(path for path in model.shapes if path not in taken)
     if rest and not rule:
         raise NfoptError(
             f"Parameters in no group: {some(rest)}. Add a group for them, with an opt or "
-            "frozen: true, or give the top level an opt."
+            "frozen: true, or give the top level an opt.",
+            keys=("groups",),
         )
     if rest:
         groups.append(Group(DEFAULT, rest, {}, rule, inherits=True, own={}, hypers={}))
@@ -55,7 +56,7 @@ def build_plan(
     _check_names(groups)
     for group in groups:
         _check_real(group, model)
-    with located("lr_scales"):
+    with located("lr_scales", "lr_scales"):
         lr_scales = {} if lr_scales is None else lr_scales
         scales = _scales(lr_scales, groups)
     return Plan(model, rule, top, tuple(groups), dict(lr_scales), scales)
@@ -98,8 +99,11 @@ def _by_group(plan: Plan, wrapper: type[Wrapper], groups: Any) -> dict[str, Hype
     checked: dict[str, Hypers] = {}
     for name, given in groups.items():
         if name not in names:
-            raise NfoptError(f"No trained group has the name {name!r}. {suggest(name, names)}")
-        with located(f"Group {name!r}"):
+            raise NfoptError(
+                f"No trained group has the name {name!r}. {suggest(name, names)}",
+                keys=("groups", name),
+            )
+        with located(f"Group {name!r}", "groups", name):
             checked[name] = hypers.check_all(wrapper, given)
     return checked
 
@@ -155,7 +159,7 @@ def _storage(rule: type[Rule], given: Hypers) -> dict[str, Any]:
 def _sketch(rule: type[Rule], given: Hypers) -> Sketch | None:
     if given.get("sketch") is None or given["sketch"] is False:
         return None
-    with located("sketch"):
+    with located("sketch", "sketch"):
         require_rowwise(rule, "keep its buffers in sketches")
         return Sketch.parse(given["sketch"])
 
@@ -168,7 +172,8 @@ def _complete(group: Group, top: Hypers) -> Group:
         values = hypers.with_defaults(group.rule, given)
     except NfoptError as error:
         why = "" if group.inherits else " A group with its own opt inherits nothing."
-        raise NfoptError(f"{place(group)}: {error}{why}") from None
+        with in_group(group):
+            raise NfoptError(f"{error}{why}") from None
     storage = _storage(group.rule, given)
     sketch, precision = _sketch(group.rule, storage), Precision.parse(storage)
     return dataclasses.replace(group, hypers=values, sketch=sketch, precision=precision)
@@ -178,7 +183,8 @@ def _refuse_wrappers(given: Hypers) -> None:
     for key in given.keys() & WRAPPERS.keys():
         raise NfoptError(
             f"{key!r} wraps a whole optimizer. Put it at the top level of a config, or use "
-            f"nfopt.{WRAPPERS[key].__name__}(opt, ...)."
+            f"nfopt.{WRAPPERS[key].__name__}(opt, ...).",
+            keys=(key,),
         )
 
 
@@ -188,7 +194,9 @@ def _refuse_without_rule(given: Hypers, known: Sequence[str]) -> None:
         fix = "Add an opt beside it, or move it into the groups."
     else:
         fix = suggest(key, known)
-    raise NfoptError(f"No opt is given here, so {key!r} (set to {value!r}) would do nothing. {fix}")
+    raise NfoptError(
+        f"No opt is given here, so {key!r} (set to {value!r}) would do nothing. {fix}", keys=(key,)
+    )
 
 
 def _check_names(groups: Sequence[Group]) -> None:
@@ -198,12 +206,16 @@ def _check_names(groups: Sequence[Group]) -> None:
     seen: set[str] = set()
     for group in groups:
         if not isinstance(group.name, str) or not group.name:
-            raise NfoptError(f"A group's name must be text, got {group.name!r}.")
+            raise NfoptError(f"A group's name must be text, got {group.name!r}.", keys=group.keys)
         if group.name in reserved:
-            raise NfoptError(f"The group name {group.name!r} is a hyperparameter's. Rename it.")
+            raise NfoptError(
+                f"The group name {group.name!r} is a hyperparameter's. Rename it.", keys=group.keys
+            )
         if group.name in seen:
             top = " (the top level's group has that name)" if group.name == DEFAULT else ""
-            raise NfoptError(f"Two groups have the name {group.name!r}{top}. Rename one.")
+            raise NfoptError(
+                f"Two groups have the name {group.name!r}{top}. Rename one.", keys=group.keys
+            )
         seen.add(group.name)
 
 
@@ -216,16 +228,23 @@ def _check_real(group: Group, model: Model) -> None:
             )
 
 
-def _scales(lr_scales: Any, groups: Sequence[Group]) -> dict[str, Any]:
+def check_factors(lr_scales: Any) -> None:
     if not isinstance(lr_scales, Mapping):
         raise NfoptError(f"Give a mapping from glob to factor, not {lr_scales!r}.")
+    for glob, factor in lr_scales.items():
+        with located("", glob):
+            hypers.NON_NEGATIVE.check_number(f"the factor for {glob!r}", factor)
+
+
+def _scales(lr_scales: Any, groups: Sequence[Group]) -> dict[str, Any]:
+    check_factors(lr_scales)
     group_of = {path: group for group in groups for path in group.paths}
     scales: dict[str, Any] = {}
     for glob, factor in lr_scales.items():
-        hypers.NON_NEGATIVE.check_number(f"the factor for {glob!r}", factor)
-        for path in sorted(selectors.matching(glob, group_of, "glob")):
-            group = group_of[path]
-            if group.rule and group.hypers.get("lr") is None:
-                raise NfoptError(f"{glob!r} picks {path!r}, whose rule has no lr to scale.")
-            scales[path] = scales.get(path, 1) * factor
+        with located("", glob):
+            for path in sorted(selectors.matching(glob, group_of, "glob")):
+                group = group_of[path]
+                if group.rule and group.hypers.get("lr") is None:
+                    raise NfoptError(f"{glob!r} picks {path!r}, whose rule has no lr to scale.")
+                scales[path] = scales.get(path, 1) * factor
     return scales

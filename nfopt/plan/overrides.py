@@ -17,9 +17,9 @@ class _Target(NamedTuple):
 
     def offer(self) -> dict[str, Hyper]:
         """What can be overridden here."""
-        offer = {
-            n: hyper for n, hyper in declared(self.cls).items() if hyper.varies(self.values[n])
-        }
+        fixed = getattr(self.cls, "_init_only", ())
+        hypers = declared(self.cls).items()
+        offer = {n: hyper for n, hyper in hypers if hyper.varies(self.values[n]) and n not in fixed}
         return {**offer, "lr_scale": NON_NEGATIVE} if "lr" in offer else offer
 
 
@@ -79,7 +79,7 @@ def _spread(
 def _why_not(name: str, targets: list[_Target], known: list[str]) -> str:
     for target in targets:
         if hyper := declared(target.cls).get(name):
-            if hyper.kind == "number":
+            if hyper.kind == "number" and target.values[name] is None:
                 return (
                     f"{name!r} is switched off (None), so it is not in use. Build the optimizer "
                     "with a number for it, such as 0."

@@ -36,7 +36,7 @@ def read_params(
     """The model and its groups, in which each `params` subtree has become a tuple of paths."""
     groups = [] if groups is None else groups
     if not isinstance(groups, list | tuple) or not all(isinstance(g, Mapping) for g in groups):
-        raise NfoptError(f"groups must be a list of mappings, got {groups!r}.")
+        raise NfoptError(f"groups must be a list of mappings, got {groups!r}.", keys=("groups",))
     as_groups = is_group_list(params)
     if as_groups and groups:
         raise NfoptError("The params are already a list of groups. Put every group in that list.")

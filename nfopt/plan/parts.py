@@ -3,12 +3,13 @@
 import dataclasses
 import functools
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 
-from nfopt.errors import NfoptError, nearest
+from nfopt.errors import NfoptError, located, nearest
 from nfopt.hypers import Hypers, declared
 from nfopt.plan.params import RESERVED, Model
 from nfopt.rules.base import JointRule, Rule
@@ -32,6 +33,7 @@ class Group:
     inherits: bool  # whether it takes the top level's rule and hyperparameters
     own: Hypers  # what the group itself was given
     hypers: Hypers  # with inherited values and defaults
+    keys: tuple[Any, ...] = ()  # where it is in a config
     sketch: Sketch | None = None
     precision: Precision = dataclasses.field(default_factory=Precision)
 
@@ -122,6 +124,7 @@ class Plan:
         return values
 
 
-def place(group: Group) -> str:
-    """How messages name a group."""
-    return "Top level" if group.name == DEFAULT else f"Group {group.name!r}"
+def in_group(group: Group, path: str | None = None) -> AbstractContextManager[None]:
+    """Names the group, and one of its parameters, in errors raised inside."""
+    place = "Top level" if group.name == DEFAULT else f"Group {group.name!r}"
+    return located(place if path is None else f"{place}, parameter {path!r}", *group.keys)

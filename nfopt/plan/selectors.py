@@ -2,12 +2,12 @@
 
 import fnmatch
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
 
-from nfopt.errors import NfoptError, nearest, some
+from nfopt.errors import NfoptError, located, nearest, some
 from nfopt.hypers import Hyper
 
 SELECTORS = ("params", "match", "regex", "min_ndim", "max_ndim", "where")
@@ -15,8 +15,27 @@ SELECTORS = ("params", "match", "regex", "min_ndim", "max_ndim", "where")
 Shapes = Mapping[str, jax.ShapeDtypeStruct]
 
 
+def check(group: Mapping[str, Any]) -> None:
+    """Raises if a selector is wrong whatever the model."""
+    for key in (key for key in SELECTORS if key in group):
+        with located("", key):
+            if key in ("match", "regex"):
+                for pattern in _listed(group[key]):
+                    if key == "regex" or not isinstance(pattern, str):  # Any text is a glob.
+                        _compile(pattern, key)
+            elif key.endswith("_ndim"):
+                Hyper(within="[0, inf)", kind="whole").check(key, group[key])
+            elif key == "where" and not callable(group[key]):
+                raise NfoptError(f"where must be a function of (path, array), got {group[key]!r}.")
+
+
+def _listed(patterns: Any) -> Sequence[Any]:
+    return patterns if isinstance(patterns, list | tuple) else [patterns]
+
+
 def pick(group: Mapping[str, Any], shapes: Shapes) -> list[str]:
     """The paths for which all the group's selectors hold. `params` is a collection of paths."""
+    check(group)
     paths = list(shapes)
     if "params" in group:
         if strays := [path for path in group["params"] if path not in shapes]:
@@ -29,16 +48,12 @@ def pick(group: Mapping[str, Any], shapes: Shapes) -> list[str]:
             return paths
     for key in ("match", "regex"):
         if key in group:
-            found = matching(group[key], shapes, key)
+            with located("", key):
+                found = matching(group[key], shapes, key)
             paths = [path for path in paths if path in found]
-    for key in ("min_ndim", "max_ndim"):
-        if key in group:
-            Hyper(within="[0, inf)", kind="whole").check(key, group[key])
     low, high = group.get("min_ndim", 0), group.get("max_ndim", float("inf"))
     paths = [path for path in paths if low <= len(shapes[path].shape) <= high]
     if "where" in group:
-        if not callable(group["where"]):
-            raise NfoptError(f"where must be a function of (path, array), got {group['where']!r}.")
         paths = [path for path in paths if group["where"](path, shapes[path])]
     if not paths:
         given = ", ".join(f"{key}={group[key]!r}" for key in SELECTORS[1:] if key in group)
@@ -50,7 +65,7 @@ def pick(group: Mapping[str, Any], shapes: Shapes) -> list[str]:
 def matching(patterns: Any, paths: Collection[str], key: str = "match") -> set[str]:
     """The paths that fit any of the globs, or regexes. Each pattern must fit some path."""
     found: set[str] = set()
-    for pattern in patterns if isinstance(patterns, list | tuple) else [patterns]:
+    for pattern in _listed(patterns):
         if key != "regex" and isinstance(pattern, str) and _is_exact(pattern) and pattern in paths:
             found.add(pattern)
             continue
@@ -80,7 +95,7 @@ def _compile(pattern: Any, key: str) -> Callable[[str], object]:
         raise NfoptError(f"{key} takes text or a list of texts, got {pattern!r}.")
     try:
         return re.compile(pattern if key == "regex" else fnmatch.translate(pattern)).fullmatch
-    except re.error as error:
+    except (re.error, OverflowError, RecursionError) as error:
         raise NfoptError(
             f"regex {pattern!r} is not valid: {error}. For a glob, use match."
         ) from None

@@ -36,6 +36,7 @@ class Adagrad(Rule):
 
     non_negative = ("sum_sq",)
     rowwise = True
+    _init_only = ("initial_accumulator",)
 
     def init(self, param: jax.Array) -> Buffers:
         return {"sum_sq": jnp.full_like(param, self.initial_accumulator)}

@@ -77,8 +77,9 @@ def unitwise_norm(x: jax.Array) -> jax.Array:
     That is the norm of the whole array if at most one axis is longer than 1; over axis 0 for
     ranks 2 and 3 (IO); and over all axes but the last from rank 4 (HWIO).
 
-    >>> unitwise_norm(jnp.array([[3.0, 0.0], [4.0, 1.0]])).tolist()
-    [[5.0, 1.0]]
+    Examples:
+        >>> unitwise_norm(jnp.array([[3.0, 0.0], [4.0, 1.0]])).tolist()
+        [[5.0, 1.0]]
     """
     if sum(length > 1 for length in x.shape) <= 1:
         return compute_norm(x, None, keepdims=False)

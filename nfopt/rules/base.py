@@ -33,6 +33,8 @@ class Rule(abc.ABC):
 
     # True where `_init_at` reads the path, so that equal shapes cannot share its result.
     _reads_path: ClassVar[bool] = False
+    _init_only: ClassVar[tuple[str, ...]] = ()  # the hyperparameters that `update` never reads
+    _needs: ClassVar[Mapping[str, str]] = {}  # those that do nothing while another is off
 
     def init(self, param: jax.Array) -> Buffers:
         """The buffers before the first update."""

@@ -80,7 +80,11 @@ class Muon(Rule):
 
 
 def orthogonalize(x: jax.Array, steps: int, eps: Scalar) -> jax.Array:
-    """Moves the singular values of each matrix close to 1, and keeps its singular vectors."""
+    """Moves the singular values of each matrix close to 1, and keeps its singular vectors.
+
+    Iterating on the Gram matrix alone would save a quarter of the work. But with the bfloat16
+    products of a TPU, it is 10 to 100% off on matrices of low rank, where this is under 1% off.
+    """
     a, b, c = 3.4445, -4.7750, 2.0315
     is_tall = x.shape[-2] > x.shape[-1]
 

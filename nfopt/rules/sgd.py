@@ -38,6 +38,7 @@ class SGD(Rule):
     nesterov: bool | None = None
 
     rowwise = True
+    _needs = dict.fromkeys(("dampening", "nesterov"), "momentum")
 
     def init(self, param: jax.Array) -> Buffers:
         return {} if self.momentum is None else {"momentum": jnp.zeros_like(param)}

@@ -12,7 +12,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
-from nfopt.errors import NfoptError, suggest
+from nfopt.errors import NfoptError, located, suggest
 from nfopt.hypers import Hyper
 
 Arrays = dict[str, Any]
@@ -21,8 +21,8 @@ RandomBits = Callable[[str, tuple[int, ...]], jax.Array]  # (name, shape) -> 32 
 COMPENSATION = "compensation"
 SCALE = "_scale"  # the ending of the name of an int8 buffer's scales
 BLOCK = 256
-_DTYPES = Hyper(kind="static", choices=("float32", "bfloat16", "int8"))
-_ROUNDINGS = Hyper(kind="static", choices=("compensated", "stochastic", "nearest"))
+DTYPES = Hyper(kind="static", choices=("float32", "bfloat16", "int8"))
+ROUNDINGS = Hyper(kind="static", choices=("compensated", "stochastic", "nearest"))
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,9 @@ class Precision:
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:
         dtype, rounding = given.get("state_dtype"), given.get("rounding")
-        rounding = cls.rounding if rounding is None else rounding
-        _ROUNDINGS.check("rounding", rounding)
+        rounding = cls.rounding if rounding is None else str(rounding).lower()
+        with located("", "rounding"):
+            ROUNDINGS.check("rounding", rounding)
         if isinstance(dtype, Mapping):
             return cls({name: _dtype_name(value) for name, value in dtype.items()}, rounding)
         return cls(cls.state_dtype if dtype is None else _dtype_name(dtype), rounding)
@@ -55,7 +56,8 @@ class Precision:
                 }
                 raise NfoptError(
                     f"state_dtype names {name!r}, which is no buffer that can be narrowed here. "
-                    + suggest(name, known)
+                    + suggest(name, known),
+                    keys=("state_dtype",),
                 )
 
     def compensates(self, param: Any) -> bool:
@@ -85,7 +87,8 @@ class Precision:
 
 def _dtype_name(dtype: Any) -> str:
     name = dtype.lower() if isinstance(dtype, str) else getattr(dtype, "__name__", str(dtype))
-    _DTYPES.check("state_dtype", name)
+    with located("", "state_dtype"):
+        DTYPES.check("state_dtype", name)
     return name
 
 
