@@ -42,6 +42,8 @@ from nfopt.schedules import (
 from nfopt.train.body import TrainState
 from nfopt.train.step import TrainStep, make_train_step
 
+__version__ = "0.1.0"
+
 __all__ = [
     "EMA",
     "SAM",

@@ -19,11 +19,12 @@ def to_optax(opt: Optimizer) -> Any:
     `itr`, `overrides`, `grad_fn` and `weight` on to `step`. Updates are differences of parameters,
     so they are dense, and adding them can differ from `step` by one rounding.
 
-    >>> import jax.numpy as jnp, nfopt
-    >>> params = {"w": jnp.ones(2)}
-    >>> tx = nfopt.to_optax(nfopt.SGD(params, lr=0.5))
-    >>> tx.update({"w": jnp.array([1.0, 2.0])}, tx.init(params), params)[0]["w"].tolist()
-    [-0.5, -1.0]
+    Examples:
+        >>> import jax.numpy as jnp, nfopt
+        >>> params = {"w": jnp.ones(2)}
+        >>> tx = nfopt.to_optax(nfopt.SGD(params, lr=0.5))
+        >>> tx.update({"w": jnp.array([1.0, 2.0])}, tx.init(params), params)[0]["w"].tolist()
+        [-0.5, -1.0]
     """
     if not isinstance(opt, Optimizer):
         raise NfoptError(f"to_optax takes an nfopt optimizer, got a {type(opt).__name__}.")

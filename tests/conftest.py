@@ -6,6 +6,8 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
+from nfopt.rules.registry import RULES
+
 jax.config.update("jax_num_cpu_devices", 8)
 
 # Most of the suite's time goes into compiling tiny programs, and with these flags that takes half
@@ -46,3 +48,12 @@ def usual_compiler(monkeypatch):
         return {}
     monkeypatch.delenv("XLA_FLAGS")
     return {"xla_cpu_use_fusion_emitters": True, "xla_backend_optimization_level": 3}
+
+
+@pytest.fixture
+def own_registry():
+    """Forgets the rules that a test registers."""
+    before = dict(RULES)
+    yield
+    RULES.clear()
+    RULES.update(before)

@@ -23,8 +23,9 @@ class SparseGrad:
     Repeated ids are summed. Ids outside `[0, rows)` are padding. The ids, not the values, say which
     rows were touched: only those rows and their buffers are updated.
 
-    >>> SparseGrad(jnp.array([2, 2, -1]), jnp.ones((3, 1))).to_dense(rows=3).tolist()
-    [[0.0], [0.0], [2.0]]
+    Examples:
+        >>> SparseGrad(jnp.array([2, 2, -1]), jnp.ones((3, 1))).to_dense(rows=3).tolist()
+        [[0.0], [0.0], [2.0]]
 
     Attributes:
         indices: Integers of shape `(n,)`.

@@ -36,12 +36,13 @@ def value_and_grad(
     It finds the lookups of `hk.Embed`, Flax's `Embed`, indexing, `jnp.take` and slices of whole
     rows, also inside jit, scan, remat, vmap and cond. It never drops gradient.
 
-    >>> def loss(params, ids):
-    ...     return params["embed"]["embeddings"][ids].sum()
-    >>> params = {"embed": {"embeddings": jnp.ones((1000, 2))}}
-    >>> _, grads = value_and_grad(loss)(params, jnp.array([7, 3]))
-    >>> grads["embed"]["embeddings"].indices.tolist()
-    [7, 3]
+    Examples:
+        >>> def loss(params, ids):
+        ...     return params["embed"]["embeddings"][ids].sum()
+        >>> params = {"embed": {"embeddings": jnp.ones((1000, 2))}}
+        >>> _, grads = value_and_grad(loss)(params, jnp.array([7, 3]))
+        >>> grads["embed"]["embeddings"].indices.tolist()
+        [7, 3]
 
     Args:
         loss_fn: Its first argument is the params. It is traced, as under jit.

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,9 @@ from nfopt.hypers import Hyper
 from nfopt.optimizers.base import Optimizer
 from nfopt.plan.params import RESERVED
 from nfopt.train.body import TrainState, map_floats
+
+if TYPE_CHECKING:
+    from nfopt.checkpoints.folder import Folder
 
 
 class Checkpoints:
@@ -48,13 +51,7 @@ class Checkpoints:
         Hyper(within="[1, inf)", kind="whole", optional=True).check("keep", keep)
         if opt is not None and not isinstance(opt, Optimizer):
             raise NfoptError(f"opt must be an nfopt optimizer, got a {type(opt).__name__}.")
-        try:
-            from nfopt.checkpoints.folder import Folder
-        except ModuleNotFoundError as error:
-            raise ModuleNotFoundError(
-                "Checkpoints need Orbax. Install orbax-checkpoint, or nfopt's `checkpoint` extra."
-            ) from error
-        self._folder, self._opt = Folder(directory, keep and int(keep)), opt
+        self._folder, self._opt = open_folder(directory, keep and int(keep)), opt
         self._damaged: set[int] = set()
         self._sound: int | None = None  # the step last written or read
 
@@ -220,6 +217,16 @@ class Checkpoints:
             (like.opt_states, like.ema_model_state),
         )
         return state._replace(opt_states=moved[0], ema_model_state=moved[1])
+
+
+def open_folder(directory: str | os.PathLike[str], keep: int | None) -> "Folder":
+    try:
+        from nfopt.checkpoints.folder import Folder
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            "Checkpoints need Orbax. Install orbax-checkpoint, or nfopt's `checkpoint` extra."
+        ) from error
+    return Folder(directory, keep)
 
 
 def _check_optimizer(saved: Json, now: Json) -> None:

@@ -44,14 +44,15 @@ def make_train_step(
 ) -> "TrainStep":
     """Makes a compiled step that donates its state: `state, metrics = step(state, batch)`.
 
-    >>> import jax, jax.numpy as jnp, nfopt
-    >>> def loss_fn(params, rng, batch):
-    ...     return jnp.mean((params["w"] - batch) ** 2)
-    >>> params = {"w": jnp.zeros(())}
-    >>> step = nfopt.make_train_step(loss_fn, nfopt.SGD(params, lr=0.5), micro_batches=2)
-    >>> state, metrics = step(step.init(jax.random.key(0), params), jnp.array([1.0, 3.0]))
-    >>> float(metrics["loss"]), float(state.params["w"])
-    (5.0, 2.0)
+    Examples:
+        >>> import jax, jax.numpy as jnp, nfopt
+        >>> def loss_fn(params, rng, batch):
+        ...     return jnp.mean((params["w"] - batch) ** 2)
+        >>> params = {"w": jnp.zeros(())}
+        >>> step = nfopt.make_train_step(loss_fn, nfopt.SGD(params, lr=0.5), micro_batches=2)
+        >>> state, metrics = step(step.init(jax.random.key(0), params), jnp.array([1.0, 3.0]))
+        >>> float(metrics["loss"]), float(state.params["w"])
+        (5.0, 2.0)
 
     Args:
         loss_fn: A transformed Haiku function, or a function like its `apply`:

@@ -1,0 +1,142 @@
+"""`nfopt schema`: a JSON Schema of configs, made from the registries."""
+
+import dataclasses
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from nfopt.cli.listing import summary
+from nfopt.hypers import NON_NEGATIVE, Hyper, declared
+from nfopt.rules.registry import RULES
+from nfopt.schedules import SCHEDULES
+from nfopt.storage.precision import DTYPES, ROUNDINGS
+from nfopt.storage.sketch import Sketch
+from nfopt.wrappers import WRAPPERS
+
+Schema = dict[str, Any]
+_OFF = {"enum": [None, "none"]}  # TOML has no null.
+_OPTAX = {"type": "string", "pattern": r"^optax\."}
+_TEXTS = {"type": ["string", "array"], "items": {"type": "string"}}
+_RANK = {"type": "integer", "minimum": 0}
+_GROUP_KEYS = {
+    **{"name": {"type": "string"}, "frozen": {"type": "boolean"}},
+    **{"match": _TEXTS, "regex": _TEXTS, "min_ndim": _RANK, "max_ndim": _RANK},
+}
+
+
+def _ref(name: str) -> Schema:
+    return {"$ref": f"#/definitions/{name}"}
+
+
+def _any_case(name: str) -> Schema:
+    letters = (f"[{c.upper()}{c.lower()}]" if c.isalpha() else c for c in name)
+    return {"type": "string", "pattern": f"^{''.join(letters)}$"}
+
+
+def _names(names: Iterable[str]) -> Schema:
+    """The `enum` is for completion."""
+    names = list(names)
+    return {"anyOf": [{"enum": names}, *map(_any_case, names), _OPTAX]}
+
+
+def _when(key: str, name: str, then: Schema) -> Schema:
+    return {"if": {"required": [key], "properties": {key: _any_case(name)}}, "then": then}
+
+
+def _object(properties: Schema, required: Iterable[str] = ()) -> Schema:
+    closed = {"type": "object", "properties": properties, "additionalProperties": False}
+    return closed | {"required": list(required)}
+
+
+def _number(hyper: Hyper) -> Schema:
+    number: Schema = {"type": "integer" if hyper.kind == "whole" else "number"}
+    if math.isfinite(hyper.low):
+        number["minimum" if hyper.within[0] == "[" else "exclusiveMinimum"] = hyper.low
+    if math.isfinite(hyper.high):
+        number["maximum" if hyper.within[-1] == "]" else "exclusiveMaximum"] = hyper.high
+    return number
+
+
+def _value(hyper: Hyper) -> Schema:
+    forms: list[Schema] = {
+        "flag": [{"type": "boolean"}],
+        "whole": [_number(hyper)],
+        "number": [_number(hyper), _ref("schedule")],
+    }.get(hyper.kind, [{"enum": list(hyper.choices)} if hyper.choices else {}])
+    is_data = isinstance(hyper.default, int | float | str | None)
+    default = {"default": hyper.default} if is_data else {}
+    return {"anyOf": forms + [_OFF] * (hyper.optional or hyper.kind == "flag"), **default}
+
+
+def _values(cls: Any) -> Schema:
+    return {name: _value(hyper) for name, hyper in declared(cls).items()}
+
+
+def _required(cls: Any) -> list[str]:
+    return [name for name, hyper in declared(cls).items() if hyper.default is dataclasses.MISSING]
+
+
+def _settings(rule: Any) -> Schema:
+    """What a level with that rule may hold, besides its structure."""
+    values, dtype = _values(rule), {"enum": list(DTYPES.choices)}
+    if "beta1" in values and "beta2" in values:
+        values["betas"] = {"type": "array", "items": values["beta1"], "minItems": 2, "maxItems": 2}
+    if rule.rowwise:
+        sketch = _object(_values(Sketch), _required(Sketch))
+        values["sketch"] = {"anyOf": [_number(declared(Sketch)["size"]), sketch, _OFF]}
+    return {
+        "state_dtype": {"anyOf": [dtype, {"type": "object", "additionalProperties": dtype}]},
+        "rounding": {"enum": list(ROUNDINGS.choices)},
+        **values,
+    }
+
+
+def _wrapper(wrapper: Any) -> Schema:
+    values = _values(wrapper)
+    by_group = {"type": "object", "additionalProperties": _object(values)}
+    mapping = _object(
+        values | ({"groups": by_group} if wrapper.per_group else {}), _required(wrapper)
+    )
+    forms = [{"type": "boolean"}, _OFF, mapping, *list(values.values())[:1]]
+    return {"description": summary(wrapper), "anyOf": forms}
+
+
+def _schedule() -> Schema:
+    kinds = []
+    for name, cls in SCHEDULES.items():
+        fields = {field: {"type": "number"} for field in declared(cls)}
+        kinds.append(_when("schedule", name, _object({"schedule": {}, **fields}, fields)))
+    named = {"properties": {"schedule": _names(SCHEDULES)}, "required": ["schedule"]}
+    return {"type": "object", **named, "allOf": kinds}
+
+
+def schema() -> Schema:
+    """It describes the usual spelling, and leaves the settings of optax's optimizers open."""
+    shared = {
+        "$schema": {"type": "string"},
+        "opt": _names([*RULES, "Hybrid"]),
+        "groups": {"type": "array", "items": _ref("group")},
+        "lr_scales": {"type": "object", "additionalProperties": _number(NON_NEGATIVE)},
+        **{key: _wrapper(wrapper) for key, wrapper in WRAPPERS.items()},
+    }
+    definitions, tops, groups = {"schedule": _schedule()}, [], []
+    for name, rule in RULES.items():
+        in_group = _object({key: {} for key in ("opt", *_GROUP_KEYS)} | _settings(rule))
+        # Another rule's hyperparameter may be switched off in a group.
+        definitions[name] = in_group | {"description": summary(rule), "additionalProperties": _OFF}
+        groups.append(_when("opt", name, {"allOf": [_ref(name)], "required": _required(rule)}))
+        heirs = {"items": {"if": {"required": ["opt"]}, "else": _ref(name)}}
+        top: Schema = {key: {} for key in shared} | _settings(rule) | {"groups": heirs}
+        tops.append(_when("opt", name, _object(top)))
+    properties = {"opt": _names(RULES), **_GROUP_KEYS}
+    definitions["group"] = {"type": "object", "properties": properties, "allOf": groups}
+    no_rule = {"properties": {"opt": _any_case("Hybrid")}}
+    tops.append({"if": no_rule, "then": _object({key: {} for key in shared})})
+    return {
+        "$schema": "http://json-schema.org/draft-07/schema#",
+        "title": "nfopt config",
+        "type": "object",
+        "properties": shared,
+        "allOf": tops,
+        "definitions": definitions,
+    }
