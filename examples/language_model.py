@@ -54,9 +54,10 @@ def train(
     seed: int,
     steps: Iterable[int],
     overrides: dict[str, Any] | None = None,
+    plot: Path | None = None,
 ) -> nfopt.TrainState:
     stream = text.batches(text.windows(ids, CONTEXT + 1), BATCH_SIZE, seed)
-    return text.train(step, params, stream, seed, steps, lambda itr: overrides)
+    return text.train(step, params, stream, seed, steps, lambda itr: overrides, plot)
 
 
 def perplexity(model: hk.Transformed, params: hk.Params, ids: np.ndarray) -> float:
@@ -78,7 +79,8 @@ def main() -> None:
         print(opt.describe())
         print(f"{len(corpus.train):,} training words, {corpus.vocabulary:,} distinct", flush=True)
         step = nfopt.make_train_step(model, opt, sparse="*/embeddings")
-        state = train(step, params, corpus.train, args.seed, trange(args.steps, unit="step"))
+        steps = trange(args.steps, unit="step")
+        state = train(step, params, corpus.train, args.seed, steps, plot=args.plot)
     except (OSError, ValueError) as error:
         sys.exit(f"error: {error}")
 

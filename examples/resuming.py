@@ -25,8 +25,9 @@ def run(
     steps: int,
     checkpoints: nfopt.Checkpoints | None,
     save_every: int,
+    history: dict[int, Any],
 ) -> nfopt.TrainState:
-    """Trains up to step `steps`, on one batch of the stream for each."""
+    """Trains up to step `steps`, on one batch of the stream for each. Logs into `history`."""
     start = 0
     if checkpoints and (restored := checkpoints.restore(state)):
         state, start = restored, int(train_step.gather(restored).step)
@@ -41,7 +42,8 @@ def run(
             saving = checkpoints and (step % save_every == 0 or step == steps)
             if not (saving or step % LOG_EVERY == 0 or step == steps):
                 continue
-            loss = float(metrics["loss"])
+            history[step] = jax.device_get(metrics)
+            loss = float(history[step]["loss"])
             if not math.isfinite(loss):
                 sys.exit(f"error: the loss is {loss} at step {step}; try a lower lr")
             bar.set_postfix(loss=f"{loss:.3f}", refresh=False)

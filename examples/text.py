@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import curves
 import jax
 import numpy as np
 
@@ -75,6 +76,7 @@ def parse_args(doc: str, config: Path) -> argparse.Namespace:
     add("--text", type=Path, help="a UTF-8 file; default: the Python documentation")
     add("--steps", type=int, default=500, help="default: 500, as the default config's schedule")
     add("--seed", type=int, default=0)
+    curves.add_option(parser)
     args = parser.parse_args()
     if args.steps < 1 or not 0 <= args.seed < 2**31:
         parser.error("--steps must be at least 1, and --seed in [0, 2^31)")
@@ -88,10 +90,16 @@ def train(
     seed: int,
     steps: Iterable[int],
     overrides: Callable[[int], Any] = lambda itr: None,
+    plot: Path | None = None,
 ) -> nfopt.TrainState:
     state = step.init(jax.random.key(seed), params)
+    history = {}
     for itr in steps:
-        state, _ = step(state, next(stream), overrides=overrides(itr))
+        state, metrics = step(state, next(stream), overrides=overrides(itr))
+        if plot:
+            history[itr + 1] = metrics
+    if plot:
+        curves.save(history, plot)
     return state
 
 

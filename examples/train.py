@@ -8,7 +8,9 @@ import contextlib
 import math
 import sys
 from pathlib import Path
+from typing import Any
 
+import curves
 import haiku as hk
 import jax
 import numpy as np
@@ -37,6 +39,7 @@ def parse_args() -> argparse.Namespace:
     add("--distributed", action="store_true", help="join the other hosts of a pod or cluster")
     add("--checkpoint", metavar="DIR", help="save here, also on SIGTERM and Ctrl-C, and resume")
     add("--save-every", type=int, default=100, help="steps between checkpoints; default: 100")
+    curves.add_option(parser)
     args = parser.parse_args()
     if args.distributed and args.devices:
         parser.error("--distributed takes all the devices; leave out --devices")
@@ -121,9 +124,12 @@ def train(args: argparse.Namespace) -> float:
     step = make_step(net, opt, devices, args.parallel)
     stream = map(own_share, batches(data.train, args.batch_size, args.seed))
     saver = nfopt.Checkpoints(args.checkpoint, opt) if args.checkpoint else contextlib.nullcontext()
+    history: dict[int, Any] = {}
     with saver as checkpoints:
         state = step.init(key, params)
-        state = resuming.run(step, state, stream, args.steps, checkpoints, args.save_every)
+        state = resuming.run(step, state, stream, args.steps, checkpoints, args.save_every, history)
+    if args.plot and jax.process_index() == 0:
+        curves.save(history, args.plot)
     params, _ = step.eval_variables(state)
     return accuracy(net, jax.device_get(params), data.test)
 

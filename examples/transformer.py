@@ -69,7 +69,8 @@ def main() -> None:
         print(opt.describe(), flush=True)
         step = nfopt.make_train_step(model, opt)
         stream = text.batches(text.windows(corpus.train, LENGTH + 1), BATCH_SIZE, args.seed)
-        state = text.train(step, params, stream, args.seed, trange(args.steps, unit="step"))
+        steps = trange(args.steps, unit="step")
+        state = text.train(step, params, stream, args.seed, steps, plot=args.plot)
     except (OSError, ValueError) as error:
         sys.exit(f"error: {error}")
     loss = validation_loss(step.eval_variables(state)[0], corpus.valid)

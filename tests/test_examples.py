@@ -68,7 +68,9 @@ def test_own_data_of_another_size_with_gaps_in_its_labels(tmp_path):
     config.write_text(
         "opt: Adam\nlr: {schedule: CosineDecay, min_val: 0, max_val: 0.01, num_steps: 20}"
     )
-    result = train("--data", data, "--config", config, "--steps", 25, "--batch-size", 10)
+    options = ("--steps", 25, "--batch-size", 10, "--plot", tmp_path / "run.svg")
+    result = train("--data", data, "--config", config, *options)
+    assert "lr/default" in (tmp_path / "run.svg").read_text()
     assert final_accuracy(result) == 1
     assert "80 training and 20 test images, 3 classes" in result.stdout
     assert "set the config's num_steps to match --steps" in result.stderr
@@ -85,6 +87,7 @@ def test_pmap_loop_fits_the_sine():
     ("args", "message"),
     [
         ("--steps 0", "--steps must be"),
+        ("--plot missing/run.png", "a folder that exists"),
         ("--data missing.npz", "error: cannot read missing.npz"),
         ("--config missing.yaml", "missing.yaml"),
     ],

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -28,7 +29,8 @@ def main(tmp_path, monkeypatch):
 
 
 def test_it_learns_the_users_text(main, capsys):
-    main("--text", "cycle.txt", "--steps", "60")
+    main("--text", "cycle.txt", "--steps", "60", "--plot", "run.svg")
+    assert "training loss" in Path("run.svg").read_text()
     out = capsys.readouterr().out
     assert f"900 training words, {WORDS + 1} distinct" in out
     assert 1 <= float(re.search(r"validation perplexity: (\S+)", out)[1]) < 1.5

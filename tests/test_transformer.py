@@ -17,10 +17,12 @@ convergence = import_from("benchmarks", "convergence")
 def test_it_learns_a_text_with_the_muon_config(tmp_path, monkeypatch, capsys):
     (tmp_path / "text.txt").write_text("one two three four five six seven " * 100)
     arguments = ["--text", str(tmp_path / "text.txt"), "--steps", "50"]
+    arguments += ["--plot", str(plot := tmp_path / "run.svg")]
     monkeypatch.setattr(sys, "argv", ["transformer.py", *arguments])
     transformer.main()
     last_line = capsys.readouterr().out.splitlines()[-1]
     assert float(last_line.split()[2]) < math.log(7) / 4  # far better than guessing
+    assert "lr/" in plot.read_text()
 
 
 def test_the_muon_config_gives_muon_the_hidden_matrices_only():
