@@ -1,0 +1,67 @@
+"""The public API is forever, so `data/api.txt` spells it out.
+
+After adding to it, write that file again with `uv run tests/test_api.py`. A line may gain optional
+arguments; nothing else in it may change.
+"""
+
+import inspect
+from dataclasses import MISSING
+from pathlib import Path
+
+import nfopt
+from nfopt.cli.main import _parser
+from nfopt.hypers import declared
+from nfopt.plan.build import GROUP_KEYS, TOP_KEYS
+from nfopt.plan.parts import STORAGE_KEYS
+from nfopt.storage.sketch import Sketch
+from nfopt.wrappers import WRAPPERS
+
+PINNED = Path(__file__).parent / "data" / "api.txt"
+
+
+def call(name, function):
+    def plain(argument):
+        default = argument.empty if argument.default is MISSING else argument.default
+        return argument.replace(annotation=argument.empty, default=default)
+
+    arguments = inspect.signature(function).parameters.values()
+    return f"{name}{inspect.Signature([plain(argument) for argument in arguments])}"
+
+
+def members(name, cls):
+    """Those that it does not have from `Optimizer`, which lists them itself."""
+    inherited = dir(nfopt.Optimizer) if nfopt.Optimizer in cls.__mro__[1:] else ()
+    own = {key for base in cls.__mro__ if base.__module__.startswith("nfopt") for key in vars(base)}
+    for key in sorted(own - set(inherited)):
+        if not key.startswith("_") or key in ("__call__", "__enter__"):
+            member = getattr(cls, key)
+            yield call(f"{name}.{key}", member) if callable(member) else f"{name}.{key}"
+
+
+def render():
+    lines = []
+    for name in sorted(nfopt.__all__):
+        value = getattr(nfopt, name)
+        # Users get these two, and do not make them.
+        lines.append(name if name in ("NfoptError", "TrainStep") else call(name, value))
+        lines += members(name, value) if inspect.isclass(value) else []
+    keys = {"top": (*TOP_KEYS, *WRAPPERS), "group": GROUP_KEYS, "both": STORAGE_KEYS}
+    for level, names in {**keys, "sketch": declared(Sketch)}.items():
+        lines += [f"config, {level}: {name}" for name in names]
+    for name, parser in _parser()._subparsers._group_actions[0].choices.items():
+        lines += [f"nfopt {name} {flag}" for flag in sorted(parser._option_string_actions)]
+    return "\n".join(lines) + "\n"
+
+
+def test_public_names_and_signatures_are_as_pinned():
+    assert render().splitlines() == PINNED.read_text().splitlines()
+
+
+def test_every_public_name_is_exported_and_documented():
+    public = {n for n, x in vars(nfopt).items() if not (n.startswith("_") or inspect.ismodule(x))}
+    assert public == set(nfopt.__all__)
+    assert [name for name in public if not getattr(nfopt, name).__doc__] == []
+
+
+if __name__ == "__main__":
+    PINNED.write_text(render())

@@ -1,0 +1,76 @@
+"""The code in the README and the manual runs, each page after the model of Getting started.
+
+A block whose first line is a comment with a file's name is saved under it. Every YAML block is
+checked as a config, and every `nfopt` command is run.
+"""
+
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import jax
+import pytest
+
+import nfopt
+from nfopt.cli.main import main
+from nfopt.rules.registry import RULES
+from nfopt.schedules import SCHEDULES
+from nfopt.wrappers import WRAPPERS
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page):
+    """Each block's language, and its code with empty lines in front so that line numbers fit."""
+    text = page.read_text(encoding="utf-8")
+    for block in re.finditer(r"^```(\w+)\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
+        yield block[1], "\n" * text.count("\n", 0, block.start(2)) + block[2]
+
+
+def run(page, language, code, names):
+    if named := re.match(r"\s*# (\w+\.\w+)\n", code):
+        Path(named[1]).write_text(code)
+    if language == "python" and not named:
+        exec(compile(code, page, "exec"), names)
+    elif language == "yaml":
+        Path("block.yaml").write_text(code)
+        assert main(["check", "block.yaml"]) == 0
+    elif language == "sh":
+        for command in re.findall(r"^nfopt ([^>\n]*)", code, re.MULTILINE):
+            assert main(shlex.split(command)) == 0
+
+
+@pytest.mark.skipif(jax.device_count() < 4, reason="needs 4 devices")
+@pytest.mark.parametrize("page", [p for p in PAGES if any(blocks(p))], ids=lambda page: page.name)
+def test_the_code_runs(page, tmp_path, monkeypatch, own_registry, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    names, start = {"__name__": __name__}, ROOT / "docs" / "index.md"
+    for language, code in list(blocks(start))[: 0 if page == start else 2]:
+        run(start, language, code, names)
+    for language, code in blocks(page):
+        run(page, language, code, names)
+    sys.modules.pop("model", None)
+    assert page.name == "checkpoints.md" or "warning" not in capsys.readouterr().err
+
+
+def test_the_reference_has_every_public_name():
+    listed = re.findall(r"^::: nfopt\.(\w+)", (ROOT / "docs" / "api.md").read_text(), re.MULTILINE)
+    assert sorted(listed) == sorted(nfopt.__all__)
+
+
+def test_the_manual_has_every_rule_schedule_and_wrapper():
+    text = "".join(
+        (ROOT / "docs" / name).read_text("utf-8") for name in ("rules.md", "wrappers.md")
+    )
+    for name in (*RULES, *SCHEDULES, *(wrapper.__name__ for wrapper in WRAPPERS.values())):
+        assert f"| `{name}(" in text
+
+
+@pytest.mark.parametrize("name", ["README.md", "CONTRIBUTING.md"])
+def test_links_outside_the_manual_lead_somewhere(name):
+    links = re.findall(r"\]\((?!https:)([^)#]+)", (ROOT / name).read_text("utf-8"))
+    assert links
+    assert [link for link in links if not (ROOT / link).exists()] == []
