@@ -34,14 +34,18 @@ Line = tuple[str, str, str, str, bool]  # the measure, its times, its figure, th
 class Repeated:
     """A function, as `take_turns` times it."""
 
-    def __init__(self, function: Callable[..., Any], *args: Any) -> None:
-        self.function, self.args = function, args
+    def __init__(self, function: Callable[..., Any], *args: Any, cold: bool = False) -> None:
+        self.function, self.args, self.cold = function, args, cold
 
     def run(self, steps: int) -> float:
-        start = time.perf_counter()
+        seconds = 0.0
         for _ in range(steps):
+            if self.cold:
+                jax.clear_caches()
+            start = time.perf_counter()
             jax.block_until_ready(self.function(*self.args))
-        return (time.perf_counter() - start) / steps
+            seconds += time.perf_counter() - start
+        return seconds / steps
 
 
 def compared(first: Repeated, second: Repeated) -> tuple[str, Spread]:
@@ -76,14 +80,13 @@ def tasks(arrays: int) -> dict[str, Repeated]:
         return nfopt.AdamW(params, 1e-3, groups=groups)
 
     def trace(built: nfopt.Optimizer) -> None:
-        jax.clear_caches()
         jax.jit(built.step).trace(params, params, states)
 
     opt = build()
     states = opt.states()
     return {
         "Building": Repeated(build),
-        "Tracing": Repeated(trace, opt),
+        "Tracing": Repeated(trace, opt, cold=True),
         "plugin": Repeated(opt.plugin, states),
     }
 

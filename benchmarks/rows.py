@@ -24,6 +24,8 @@ class Row(Pair):
 
     Attributes:
         period: The number of steps after which its work repeats.
+        rounds_products: Whether it has matrix products, which a GPU or TPU rounds coarsely.
+        only_on: The one model that it is for.
         min_speedup, max_compile_share: Against optax.
         max_over_limit: Its time over the memory limit.
         max_temp_share: Temporary memory, as a share of the params' size.
@@ -32,6 +34,8 @@ class Row(Pair):
     torch: Torch | None = None
     period: int = 1
     tolerance: float = TOLERANCE
+    rounds_products: bool = False
+    only_on: str | None = None
     min_speedup: float = 0.95
     max_compile_share: float = 1
     max_over_limit: float | None = None
@@ -127,6 +131,12 @@ ROWS = {
     "adamw": Row(
         "AdamW", ADAMW.config, ADAMW.equivalent, Torch("AdamW", TORCH_ADAMW), max_over_limit=1.5
     ),
+    "flatten": Row(
+        "AdamW, against optax.flatten",
+        ADAMW.config,
+        optax.flatten(ADAMW.equivalent),
+        only_on="tiny",
+    ),
     "adamax": Row(
         "Adamax",
         {"opt": "Adamax", "lr": 0.01},
@@ -168,6 +178,7 @@ ROWS = {
             adam_learning_rate=0.01,
             adam_weight_decay=0.1,
         ),
+        rounds_products=True,
         max_temp_share=None,
     ),
     "soap": Row(

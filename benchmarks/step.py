@@ -128,7 +128,8 @@ def measure(row: Row, model: str, params: Params, grads: Params, rounds: int) ->
         peers["PyTorch"] = TorchPeer(row.torch, params, grads)
     ours, others = peers["nfopt"], {name: x for name, x in peers.items() if name != "nfopt"}
     steps = max(CHECKED_STEPS, row.period if row.equivalent else 0)
-    check_agreement(row.title, params, ours, others, steps, row.tolerance)
+    is_coarse = row.rounds_products and jax.default_backend() != "cpu"
+    check_agreement(row.title, params, ours, others, steps, 0.1 if is_coarse else row.tolerance)
 
     *times, streaming = take_turns([*peers.values(), stream()], rounds, True, row.period)
     seconds, bandwidth = dict(zip(peers, times, strict=True)), 3 * STREAM_BYTES / streaming
@@ -148,10 +149,14 @@ def measure(row: Row, model: str, params: Params, grads: Params, rounds: int) ->
     return [result(model, "nfopt"), *([result(PACKED, PACKED)] if PACKED in peers else [])]
 
 
+def against_optax(results: list[Result], model: str) -> list[Result]:
+    return [r for r in results if r.model == model and "optax" in r.seconds and not r.row.only_on]
+
+
 def mean_speedups(results: list[Result]) -> str:
     means = []
     for model in dict.fromkeys(r.model for r in results):
-        own = [r for r in results if r.model == model and "optax" in r.seconds]
+        own = against_optax(results, model)
         if own:
             mean = np.exp(np.mean([np.log(r.ratio("optax", "nfopt").median) for r in own]))
             met = mean >= (MIN_MEAN_SPEEDUP if own[0].is_real else 0.95)
@@ -166,7 +171,7 @@ def plot(results: list[Result], path: Path) -> None:
     figure = Figure(figsize=(3 + 2.4 * len(models), 5), layout="constrained")
     panels = figure.subplots(1, len(models), sharey=True, squeeze=False)[0]
     for model, axes in zip(models, panels, strict=True):
-        own = [r for r in results if r.model == model and "optax" in r.seconds]
+        own = against_optax(results, model)
         low, median, high = np.array([r.ratio("optax", "nfopt") for r in own]).reshape(-1, 3).T
         axes.barh([r.row.title for r in own], median, xerr=[median - low, high - median])
         axes.axvline(1, color="black", linewidth=1)
@@ -184,8 +189,8 @@ def main() -> None:
     results: list[Result] = []
     for model in args.models:
         params, grads = params_and_grads(MODELS[model]())
-        for name in args.rows:
-            for result in measure(ROWS[name], model, params, grads, args.rounds):
+        for row in (ROWS[name] for name in args.rows if ROWS[name].only_on in (None, model)):
+            for result in measure(row, model, params, grads, args.rounds):
                 print_cells(show(result) for show in COLUMNS.values())
                 results.append(result)
     bandwidth = np.mean([r.bandwidth for r in results]) / 1e9

@@ -5,6 +5,7 @@ uv run benchmarks/train_step.py
 
 import argparse
 import functools
+import math
 import sys
 import time
 from collections.abc import Callable
@@ -121,13 +122,18 @@ def main() -> None:
     for name, make in TASKS.items():
         task = make()
         size = sum(x.size for x in jax.tree.leaves(task.params))
-        for devices in (None, min(DEVICES, jax.local_device_count())):
+        for devices in (None, math.gcd(DEVICES, jax.local_device_count())):
             ours, theirs = with_nfopt(task, devices), with_optax(task, devices)
             # One step only: after it, rounding errors flip ReLUs and grow.
             check_agreement(name, task.params, ours, {"optax": theirs}, steps=1)
             seconds = take_turns([ours, theirs], args.rounds)
             ms = (f"{1000 * np.median(times):.1f}" for times in seconds)
-            about = (name, f"{size / 1e6:.2f}M", task.row.title, str(devices or 1))
+            about = (
+                name,
+                f"{size / 1e6:.2f}M",
+                task.row.title,
+                f"pmap on {devices}" if devices else "jit on 1",
+            )
             print_cells((*about, *ms, str(Spread.of(seconds[1] / seconds[0]))))
     print(f"\n{LEGEND.format(rounds=args.rounds)}\n\n{describe_machine()}")
 

@@ -35,6 +35,7 @@ class Hyper:
     optional: bool = False
     kind: Kind = "number"
     choices: tuple[Any, ...] = ()
+    is_text: bool = False
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[\[(] *(-inf|[-+.\de]+) *, *(inf|[-+.\de]+) *[\])]", self.within):
@@ -63,7 +64,9 @@ class Hyper:
                 raise NfoptError(f"{name} is a flag: give true or false, not {value!r}.")
         elif self.kind == "static":
             if self.choices and value not in self.choices:
-                raise NfoptError(f"{name} cannot be {value!r}. {suggest(value, self.choices)}")
+                raise NfoptError(
+                    f"{name} cannot be {value!r}. {suggest(value, map(str, self.choices))}"
+                )
         elif self.kind == "whole":
             if not (is_number(value) and isinstance(value, Real) and value % 1 == 0):
                 raise NfoptError(f"{name} must be a whole number in {self.within}, got {value!r}.")
@@ -147,7 +150,10 @@ def _declaration(cls: type, field: dataclasses.Field) -> Hyper:
     options: Mapping[str, Any] = next(
         (f.metadata["nfopt"] for f in versions if f and "nfopt" in f.metadata), {}
     )
-    choices = typing.get_args(field.type) if typing.get_origin(field.type) is Literal else ()
+    try:
+        choices = _choices(typing.get_type_hints(cls)[field.name])
+    except (NameError, TypeError):  # The text of some annotation names a local variable.
+        choices = _choices(field.type)
     # Annotations may be text, so they are read as text: "int | None" and Optional[int] alike.
     text = field.type.__name__ if isinstance(field.type, type) else str(field.type)
     words = set(re.findall(r"\w+", text.replace("Optional", "None"))) - {"typing"}
@@ -159,7 +165,17 @@ def _declaration(cls: type, field: dataclasses.Field) -> Hyper:
     elif options.get("static") or words & {"str", "Literal", "tuple"}:
         kind = "static"
     optional = field.default is None or "None" in words
-    return Hyper(field.default, options.get("within", Hyper.within), optional, kind, choices)
+    within = options.get("within", Hyper.within)
+    return Hyper(field.default, within, optional, kind, choices, words - {"None"} == {"str"})
+
+
+def _choices(annotation: Any) -> tuple[Any, ...]:
+    """Those of a `Literal`, alone or beside `None`."""
+    arguments = typing.get_args(annotation)
+    if typing.get_origin(annotation) is Literal:
+        return arguments
+    others = [argument for argument in arguments if argument is not type(None)]
+    return _choices(others[0]) if len(others) == 1 < len(arguments) else ()
 
 
 def is_number(value: Any) -> bool:

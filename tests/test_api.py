@@ -8,11 +8,16 @@ import inspect
 from dataclasses import MISSING
 from pathlib import Path
 
+import jax
+from data import record_release as recorded
+
 import nfopt
 from nfopt.cli.main import _parser
 from nfopt.hypers import declared
 from nfopt.plan.build import GROUP_KEYS, TOP_KEYS
 from nfopt.plan.parts import STORAGE_KEYS
+from nfopt.rules.registry import RULES
+from nfopt.storage.precision import DTYPES, ROUNDINGS
 from nfopt.storage.sketch import Sketch
 from nfopt.wrappers import WRAPPERS
 
@@ -38,6 +43,27 @@ def members(name, cls):
             yield call(f"{name}.{key}", member) if callable(member) else f"{name}.{key}"
 
 
+def values():
+    for cls in (*RULES.values(), *WRAPPERS.values(), Sketch):
+        for name, hyper in declared(cls).items():
+            allowed = hyper.choices or (hyper.within if hyper.kind in ("number", "whole") else "")
+            yield (
+                f"values of {cls.__name__}.{name}: {hyper.kind} {allowed}".strip()
+                + ", None" * hyper.optional
+            )
+    yield from (
+        f"values of state_dtype: {DTYPES.choices}",
+        f"values of rounding: {ROUNDINGS.choices}",
+    )
+
+
+def state_names():
+    opt = nfopt.from_config(recorded.PARAMS, recorded.CONFIG)
+    states = jax.eval_shape(opt.init, recorded.PARAMS)
+    yield from (f"state of {path}: {', '.join(entry)}" for path, entry in states.items())
+    yield from (f"metric: {name}" for name in jax.eval_shape(opt.metrics, states))
+
+
 def render():
     lines = []
     for name in sorted(nfopt.__all__):
@@ -50,7 +76,8 @@ def render():
         lines += [f"config, {level}: {name}" for name in names]
     for name, parser in _parser()._subparsers._group_actions[0].choices.items():
         lines += [f"nfopt {name} {flag}" for flag in sorted(parser._option_string_actions)]
-    return "\n".join(lines) + "\n"
+    lines += ["nfopt --version"] * ("--version" in _parser()._option_string_actions)
+    return "\n".join([*lines, *values(), *state_names()]) + "\n"
 
 
 def test_public_names_and_signatures_are_as_pinned():

@@ -13,6 +13,8 @@ from ruamel.yaml import YAML
 import nfopt
 from nfopt.cli import plot
 from nfopt.cli.main import main
+from nfopt.plan.build import GROUP_KEYS, TOP_KEYS
+from nfopt.plan.parts import STORAGE_KEYS
 
 TESTS = Path(__file__).parent
 CONFIGS = sorted((TESTS.parent / "configs").glob("*.yaml"))
@@ -198,3 +200,9 @@ def test_the_schema_agrees_with_the_loader(validator):
     ]:
         config = {"opt": "Adam", "lr": 0.1, **settings}
         assert validator.is_valid(config) == loads(config) == valid, settings
+
+
+def test_the_schema_has_every_key_that_a_file_can_hold(validator):
+    assert {*TOP_KEYS} <= validator.schema["properties"].keys()
+    in_group = validator.schema["definitions"]["Adam"]["properties"]
+    assert {*GROUP_KEYS, *STORAGE_KEYS} - in_group.keys() == {"params", "where"}

@@ -255,3 +255,11 @@ def test_to_optax_in_a_chain_passes_keywords_on_and_needs_the_params():
     assert_close(updates, jax.tree.map(np.negative, GRADS[0]))
     with pytest.raises(ValueError, match="needs the params"):
         tx.update(GRADS[0], tx.init(PARAMS))
+
+
+def test_states_fit_however_the_groups_are_named_or_ordered():
+    params = {"a": np.ones(2, np.float32), "b": np.ones(2, np.float32)}
+    groups = [{"match": path, "opt": "optax.adam", "lr": 0.1} for path in params]
+    first, second = (nfopt.Hybrid(params, groups=own) for own in (groups, groups[::-1]))
+    _, states = first.step(params, {"a": params["a"], "b": None}, first.states())
+    jax.tree.map(np.testing.assert_array_equal, second.adopt(params, states), states)

@@ -2,6 +2,7 @@
 
 import runpy
 from pathlib import Path
+from typing import Literal
 
 import chex
 import jax
@@ -83,3 +84,35 @@ def test_with_int8_state_and_all_wrappers_it_trains_under_pmap_and_resumes(tmp_p
     (unbroken, late), (resumed, _) = run(state, 95), run(restored, 95)
     assert late < early / 10
     chex.assert_trees_all_equal(resumed[:3], unbroken[:3])
+
+
+class Blank(nfopt.Rule):
+    def update(self, param, grad, buffers, t):
+        return param, buffers
+
+
+def test_texts_and_choices_of_a_rule():
+    class Texts(Blank):
+        mode: "Literal['a', 'none'] | None" = None
+        label: str = "x"
+
+    opt = nfopt.from_config(PARAMS, {"opt": Texts, "mode": "NONE", "label": "off"})
+    assert (opt.mode, opt.label) == ("none", "off")
+    with pytest.raises(ValueError, match="mode cannot be 'b'"):
+        nfopt.from_config(PARAMS, {"opt": Texts, "mode": "b"})
+
+
+def test_names_that_nfopt_uses_are_refused_and_no_others():
+    class Field(Blank):
+        ema: float = 0.5
+
+    class Buffer(Blank):
+        def init(self, param):
+            return {"m": param, "m_scale": param}
+
+    for rule, message in [(Field, "field 'ema' is a config key"), (Buffer, "named 'm_scale'")]:
+        with pytest.raises(ValueError, match=message):
+            nfopt.from_config(PARAMS, {"opt": rule})
+    opt = nfopt.SGD(PARAMS, 0.1, groups=[{"name": "decay", "match": "head"}])
+    with pytest.raises(ValueError, match="group name 'decay'"):
+        nfopt.EMA(opt, 0.9)

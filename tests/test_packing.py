@@ -142,3 +142,19 @@ def test_a_step_on_a_mesh_says_that_it_takes_none():
     step = nfopt.make_train_step(lambda params, rng, x: x.sum(), opt, mesh=mesh)
     with pytest.raises(ValueError, match="no packed states"):
         step.init(jax.random.key(0), PARAMS, opt_states=opt.pack(opt.states()))
+
+
+def test_a_buffer_may_be_a_random_key():
+    class Noisy(nfopt.Rule):
+        def init(self, param):
+            return {"key": jax.random.key(0)}
+
+        def update(self, param, grad, buffers, t):
+            key, own = jax.random.split(buffers["key"])
+            return param + jax.random.normal(own, param.shape), {"key": key}
+
+    params = [np.ones(2, np.float32)] * 2
+    opt = nfopt.from_config(params, {"opt": Noisy})
+    got, packed = opt.step(params, params, opt.pack(opt.states()))
+    close(got, opt.step(params, params, opt.states())[0])
+    assert opt.unpack(packed)["1"]["key"] == jax.random.split(jax.random.key(0))[0]

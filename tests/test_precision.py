@@ -202,3 +202,47 @@ def test_a_rule_reads_its_averages_as_stored_and_all_else_exactly(state_dtype):
     config = {"opt": KeepsACopy, "lr": 1, "state_dtype": state_dtype}
     got, _ = run(nfopt.from_config({"t": start}, config), start, [grad])
     np.testing.assert_array_equal(got, 0.5 * (start - grad))
+
+
+def test_a_weight_that_is_its_own_running_buffer_is_not_rounded():
+    class Remembers(KeepsACopy):
+        def update(self, param, grad, buffers, t):
+            moved = param - self.lr * grad + 0 * buffers["copy"]
+            return moved, {"copy": moved}
+
+    start, grad = normal((2, 4, 3))
+    opt = nfopt.from_config({"t": start}, {"opt": Remembers, "lr": 1, "state_dtype": "int8"})
+    np.testing.assert_array_equal(run(opt, start, [grad])[0], start - grad)
+
+
+def test_int8_momentum_far_below_its_blocks_largest_is_right_on_average():
+    params, grads = jnp.zeros((64, 4)), jnp.tile(jnp.array([1, 1e-4, -1e-5, 3e-6]), (64, 1))
+    got, expected = (
+        after(nfopt.SGD(params, 0.1, momentum=0.9, state_dtype=dtype), params, grads, 500)[0]
+        for dtype in ("int8", "float32")
+    )
+    np.testing.assert_allclose(got.mean(axis=0), expected[0], rtol=0.05)
+
+
+@pytest.mark.parametrize("state_dtype", NARROW)
+def test_a_gradient_passes_through_the_step(state_dtype):
+    params = jnp.ones(4)
+    opt = nfopt.SGD(params, 0.1, momentum=0.9, state_dtype=state_dtype)
+    slope = jax.grad(lambda x: opt.step(params, x * params, opt.init(params))[0].sum())(1.0)
+    assert slope == pytest.approx(-0.4)
+
+
+@pytest.mark.skipif(jax.device_count() < 2, reason="needs 2 devices")
+@pytest.mark.parametrize("state_dtype", NARROW)
+def test_under_shard_map_with_a_copy_of_the_states_on_each_device(state_dtype):
+    params = jnp.ones(4)
+    opt = nfopt.Adam(params, 0.1, state_dtype=state_dtype)
+
+    def step(*args):
+        params, grads, states = jax.tree.map(lambda x: x[0], args)
+        return opt.step(params, jax.lax.pmean(grads, "devices"), states)[0]
+
+    mesh, each = jax.sharding.Mesh(jax.devices()[:2], ("devices",)), jax.P("devices")
+    args = nfopt.broadcast((params, params, opt.states()), jax.devices()[:2])
+    got = jax.jit(jax.shard_map(step, mesh=mesh, in_specs=each, out_specs=each))(*args)
+    np.testing.assert_allclose(got, 0.9, atol=0.02)

@@ -1,6 +1,7 @@
 """A resumed run ends where an unbroken one does: in a new process, and on other devices."""
 
 import functools
+import json
 import shutil
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import pytest
 import resumed_runs
 from checkpoint_states import assert_identical, saved
 from data import record_checkpoint as recorded
+from data import record_release as released
 from reference import assert_close
 from resumed_runs import LAST, RUNS, SAVED_AT
 
@@ -129,3 +131,21 @@ def test_a_checkpoint_of_format_1_still_resumes(tmp_path):
         checkpoints.save(resumed)
         assert checkpoints.steps() == [recorded.SAVED_AT, 16]
     assert_close(numbers(resumed), numbers(recorded.train(step, first, 16)), atol=1e-5)
+
+
+def test_every_rule_and_storage_of_release_0_1_still_resumes(tmp_path):
+    folder = shutil.copytree(released.FOLDER, tmp_path / "run")
+    opt = nfopt.from_config(released.PARAMS, released.CONFIG)
+    manifest = json.loads((folder / str(released.SAVED_AT) / "manifest" / "metadata").read_text())
+    assert (
+        nfopt.from_config(released.PARAMS, manifest["optimizer"]["config"]).describe()
+        == opt.describe()
+    )
+    state = nfopt.Checkpoints(folder, opt).restore(released.first(opt))
+    got = released.train(opt, state, released.ENDS_AT).params
+    expected = json.loads(released.EXPECTED.read_text())
+    assert_close(
+        {name: np.float32(x) for name, x in got.items()},
+        jax.tree.map(np.float32, expected, is_leaf=lambda x: isinstance(x, list)),
+        atol=1e-5,
+    )

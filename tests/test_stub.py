@@ -48,7 +48,7 @@ def wrapper_arguments(wrapper):
 def rule_arguments(rule):
     yield from ("self", "params: Any", *hyperparameters(rule), "*")
     if "beta1" in declared(rule):
-        yield "betas: tuple[_Number | None, _Number | None] = ..."
+        yield "betas: tuple[_Number | None, _Number | None] | None = None"
     if rule.rowwise:
         yield "sketch: float | Mapping[str, Any] | None = None"
     yield from ("state_dtype: Any = None", "rounding: str | None = None")

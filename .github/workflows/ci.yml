@@ -4,6 +4,8 @@ on:
   push:
     branches: [main]
   pull_request:
+  schedule:
+    - cron: "0 5 * * 1"
 
 permissions:
   contents: read
@@ -22,3 +24,12 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       - run: .ci/run
+
+  matrix:  # Weekly, as it takes whatever JAX is newest.
+    if: github.event_name == 'schedule'
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - run: pipx install uv
+      - run: .ci/matrix

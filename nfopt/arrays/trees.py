@@ -1,7 +1,7 @@
 """Pytrees as flat dicts keyed by path, and back."""
 
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -14,6 +14,7 @@ from nfopt.errors import NfoptError
 
 PyTree = Any
 Keys = tuple[str, ...]
+RESERVED = "_nfopt"  # the key of what belongs to no one parameter, so no path can be it
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,11 @@ def is_array(leaf: object) -> bool:
 
 def is_trainable(leaf: Any) -> bool:
     return is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.inexact)
+
+
+def map_floats(function: Callable[..., Any], tree: PyTree, *rest: PyTree) -> PyTree:
+    """`jax.tree.map`, but leaves of `tree` that are not floating-point stay as they are."""
+    return jax.tree.map(lambda x, *ys: function(x, *ys) if is_trainable(x) else x, tree, *rest)
 
 
 def count_bytes(tree: PyTree) -> int:

@@ -10,7 +10,6 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-from jax.interpreters.partial_eval import dce_jaxpr
 
 from nfopt.arrays import varying
 from nfopt.arrays.sparse import SparseGrad, psum
@@ -125,6 +124,9 @@ def differentiate(
 
 def _reached(function: Callable[..., Any], *args: PyTree) -> PyTree:
     """For each array in `args`, whether the gradient of `function` can reach it."""
+    # Imported here, so that a JAX that moves it breaks this feature and not the whole library.
+    from jax.interpreters.partial_eval import dce_jaxpr
+
     traced = jax.make_jaxpr(lambda tangents: jax.jvp(function, args, tangents)[1])(args)
     _, used = dce_jaxpr(traced.jaxpr, [True] * len(traced.out_avals))
     return jax.tree.unflatten(jax.tree.structure(args), used)

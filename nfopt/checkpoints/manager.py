@@ -10,15 +10,14 @@ import numpy as np
 
 from nfopt.arrays import devices
 from nfopt.arrays.dtypes import widen
-from nfopt.arrays.trees import Flat, is_array, nest
+from nfopt.arrays.trees import RESERVED, Flat, is_array, map_floats, nest
 from nfopt.checkpoints import arrays, manifest, record
 from nfopt.checkpoints.manifest import DamageError, Json
 from nfopt.engine import layout, packing
 from nfopt.errors import NfoptError, located
 from nfopt.hypers import Hyper
 from nfopt.optimizers.base import Optimizer
-from nfopt.plan.params import RESERVED
-from nfopt.train.body import TrainState, map_floats
+from nfopt.train.body import TrainState
 
 if TYPE_CHECKING:
     from nfopt.checkpoints.folder import Folder

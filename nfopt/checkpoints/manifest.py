@@ -7,6 +7,9 @@
     optimizer  see `record.py`
     crc32      of all the above
 
+Every later format must keep this item's place, `format` and the recipe for `crc32`. Otherwise this
+release would take a newer checkpoint for a damaged one.
+
 Arrays are named by number, since Orbax confuses the paths `a.b/c` and `a/b.c`.
 """
 

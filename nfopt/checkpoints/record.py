@@ -5,12 +5,11 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from nfopt.checkpoints.manifest import Json
 from nfopt.errors import NfoptError, some
 from nfopt.hypers import declared
 from nfopt.plan.export import as_data, write_config
 from nfopt.plan.parts import Group, Plan
-
-Json = dict[str, Any]
 
 
 def record(plan: Plan) -> Json:

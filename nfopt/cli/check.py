@@ -55,11 +55,11 @@ def _without_model(recipe: Recipe) -> Plan:
                     raise NfoptError("A file cannot hold params. Use match.", keys=("params",))
                 if group.get("min_ndim", 0) > group.get("max_ndim", float("inf")):
                     raise NfoptError("min_ndim is above max_ndim, so it picks nothing.")
-            params[path := f"(any of group {index})"] = _stand_in(recipe.top, group)
+            params[path := f"(stand-in {index})"] = _stand_in(recipe.top, group)
             rest = {key: value for key, value in group.items() if key not in selectors.SELECTORS}
             groups.append(rest | {"match": path} if len(rest) < len(group) else rest)
     if recipe.rule or not params:
-        params["(any other)"] = _stand_in(recipe.top, {})
+        params["(stand-in)"] = _stand_in(recipe.top, {})
     if recipe.lr_scales is not None:
         with located("lr_scales", "lr_scales"):
             check_factors(recipe.lr_scales)

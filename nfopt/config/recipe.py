@@ -138,11 +138,21 @@ def _settings(entries: dict[str, Any], owner: Any = None) -> dict[str, Any]:
     """`owner` is the rule or wrapper whose hyperparameters they are, if one is known."""
     known, settings = declared(owner) if owner else {}, {}
     for key, value in _in_lower_case(entries, known).items():
-        choices = {str(choice): choice for choice in known.get(key, Hyper()).choices}
-        choice = by_name(value, choices) if isinstance(value, str) else None
         with located("", key):
-            settings[key] = value if key in TEXT_KEYS else choice or _value(key, value)
+            settings[key] = (
+                value if key in TEXT_KEYS else _setting(key, value, known.get(key, Hyper()))
+            )
     return settings
+
+
+def _setting(key: str, value: Any, hyper: Hyper) -> Any:
+    if isinstance(value, str):
+        choices = {str(choice): choice for choice in hyper.choices}
+        if (choice := choices.get(value, by_name(value, choices))) is not None:
+            return choice
+        if hyper.is_text and not (hyper.optional and value.lower() in ("none", "null")):
+            return value
+    return _value(key, value)
 
 
 def _value(key: str, value: Any) -> Any:

@@ -8,11 +8,10 @@ import jax
 import jax.numpy as jnp
 
 from nfopt.arrays import shardings
-from nfopt.arrays.trees import Flat, PyTree
+from nfopt.arrays.trees import RESERVED, Flat, PyTree
 from nfopt.engine import joint
 from nfopt.engine.layout import Layout, States, placements
 from nfopt.errors import some
-from nfopt.plan.params import RESERVED
 from nfopt.storage.precision import COMPENSATION, SCALE
 from nfopt.storage.store import ERROR, EXACT
 from nfopt.wrappers import WRAPPERS

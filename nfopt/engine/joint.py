@@ -8,9 +8,10 @@ import jax.numpy as jnp
 
 from nfopt.arrays.dtypes import widen
 from nfopt.arrays.jaxprs import reads_input
+from nfopt.arrays.trees import RESERVED
 from nfopt.hypers import Hypers
 from nfopt.plan.parts import Group, Plan, in_group
-from nfopt.rules.base import GROUP, JointRule, JointState
+from nfopt.rules.base import JointRule, JointState
 
 Arrays = Mapping[str, Any]
 
@@ -20,8 +21,8 @@ def is_joint(group: Group) -> bool:
 
 
 def shared_key(group: Group) -> str:
-    """Where the group's own values are, among the whole-tree ones."""
-    return f"group {group.name}"
+    """Where the group's own values are, among the whole-tree ones. Its name may change."""
+    return f"group:{min(group.paths)}"
 
 
 def _rule(group: Group, values: Hypers) -> Any:
@@ -40,7 +41,7 @@ def moves(
 ) -> tuple[dict[str, jax.Array], JointState]:
     """What to add to each parameter that has a gradient, and the new state of those and the group.
 
-    `held` has each parameter's entry by path, and the group's own values under `GROUP`.
+    `held` has each parameter's entry by path, and the group's own values under `RESERVED`.
     """
     wide = {path: widen(params[path]) for path in group.paths}
     traced, shapes = jax.make_jaxpr(lambda x: init(plan, group, values, x), return_shape=True)(wide)
@@ -62,4 +63,4 @@ def moves(
     moved = {path: updates[path] for path in group.paths if path in grads}
     for path in moved.keys() & plan.scales.keys():
         moved[path] = moved[path] * jnp.asarray(plan.scales[path], moved[path].dtype)
-    return moved, {owner: state[owner] for owner in (GROUP, *moved)}
+    return moved, {owner: state[owner] for owner in (RESERVED, *moved)}

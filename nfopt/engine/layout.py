@@ -11,13 +11,13 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from nfopt.arrays import devices, shardings
 from nfopt.arrays.dtypes import widen
-from nfopt.arrays.trees import Flat, Keys, PyTree, lookup, nest
+from nfopt.arrays.trees import RESERVED, Flat, Keys, PyTree, lookup, nest
 from nfopt.engine import joint, packing, single
 from nfopt.engine.packing import PACKS, Pack, States, is_packed
 from nfopt.errors import NfoptError, some
-from nfopt.plan.params import RESERVED, shape_message
+from nfopt.plan.params import shape_message
 from nfopt.plan.parts import Group, Plan, in_group
-from nfopt.rules.base import GROUP, JointState
+from nfopt.rules.base import JointState
 from nfopt.storage.store import ERROR
 from nfopt.wrappers.run import Entry
 
@@ -208,7 +208,7 @@ class Layout:
         shared = self._fresh_shared()
         shared = jax.tree.map(shardings.put, shared, {name: shared_places[name] for name in shared})
         for group in self._joint:
-            wanted = {GROUP: shared_places[joint.shared_key(group)]}
+            wanted = {RESERVED: shared_places[joint.shared_key(group)]}
             for path in group.paths:
                 wanted[path] = {n: x for n, x in places[path].items() if n not in entries[path]}
             make = _jit(functools.partial(self._fresh_joint, group), wanted)
@@ -260,7 +260,7 @@ def _jit(function: Any, places: Any) -> Any:
 
 def _merge(group: Group, state: JointState, entries: dict[str, Entry], shared: Entry) -> None:
     entries.update({path: {**entries[path], **state[path]} for path in group.paths})
-    shared[joint.shared_key(group)] = state[GROUP]
+    shared[joint.shared_key(group)] = state[RESERVED]
 
 
 def shardings_of(plan: Plan, params: PyTree, mesh: Mesh | None) -> Mapping[str, Any]:

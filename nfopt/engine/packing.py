@@ -6,7 +6,7 @@ that changes. On many small parameters, that is all of the step's time.
 
 import dataclasses
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,9 +17,8 @@ import numpy as np
 from nfopt.arrays import shardings, xla
 from nfopt.arrays.dtypes import cast_like
 from nfopt.arrays.sparse import is_sparse
-from nfopt.arrays.trees import Keys, lookup, nest
+from nfopt.arrays.trees import RESERVED, Keys, lookup, nest
 from nfopt.errors import some
-from nfopt.plan.params import RESERVED
 from nfopt.plan.parts import Plan
 from nfopt.wrappers.run import Entry, Run
 
@@ -92,9 +91,10 @@ def whole_tree_values(states: States) -> Entry:
     return {name: value for name, value in states[RESERVED].items() if name != PACKS}
 
 
-def _library(arrays: Iterable[Any]) -> Any:
+def _library(arrays: Sequence[Any]) -> Any:
     """NumPy, if it can: XLA would compile a kernel for every row."""
-    return jnp if any(isinstance(x, jax.core.Tracer) for x in arrays) else np
+    is_key = jnp.issubdtype(arrays[0].dtype, jax.dtypes.extended)
+    return jnp if is_key or any(isinstance(x, jax.core.Tracer) for x in arrays) else np
 
 
 def _placed(array: Any, count: Any) -> Any:

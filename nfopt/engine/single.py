@@ -17,9 +17,9 @@ from nfopt.hypers import Hypers
 from nfopt.plan.parts import Group, in_group
 from nfopt.rules.base import Buffers, Rule
 from nfopt.storage import hashing
-from nfopt.storage.precision import COMPENSATION, round_stochastically, round_to_nearest
+from nfopt.storage.precision import COMPENSATION, SCALE, round_stochastically, round_to_nearest
 from nfopt.storage.rows import Rows
-from nfopt.storage.store import SketchStore, Store
+from nfopt.storage.store import ERROR, EXACT, SketchStore, Store
 from nfopt.wrappers.run import Entry
 
 
@@ -120,10 +120,15 @@ def _first_rule(group: Group, param: jax.Array) -> Rule:
 def _init_buffers(group: Group, path: str, param: jax.Array) -> Buffers:
     rule = _first_rule(group, param)
     buffers = rule._init_at(path, param, group.hypers)
-    if not isinstance(buffers, Mapping) or "step" in buffers or COMPENSATION in buffers:
+    if not isinstance(buffers, Mapping):
         raise NfoptError(
-            f"{type(rule).__name__}.init must return a dict of buffers, none of them named "
-            f"'step' or {COMPENSATION!r}, got {buffers!r}."
+            f"{type(rule).__name__}.init must return a dict of buffers, got {buffers!r}."
+        )
+    derived = {f"{name}{end}" for name in (*buffers, COMPENSATION) for end in (SCALE, EXACT, ERROR)}
+    for name in buffers.keys() & {"step", COMPENSATION, *derived}:
+        raise NfoptError(
+            f"{type(rule).__name__}.init returns a buffer named {name!r}, which nfopt keeps for "
+            "its own use. Rename it."
         )
     return jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), dict(buffers))
 

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 
 from nfopt import hypers
 from nfopt.arrays import devices, shardings
-from nfopt.engine import lifting, packing, stack
+from nfopt.arrays.trees import RESERVED
+from nfopt.engine import lifting, packing, wrapping
 from nfopt.engine.layout import Layout
 from nfopt.errors import NfoptError
 from nfopt.hypers import Hypers, declared
 from nfopt.plan.build import with_top
 from nfopt.plan.overrides import Changes
-from nfopt.plan.params import RESERVED
 from nfopt.plan.parts import Layer, Plan
 from nfopt.wrappers.run import Run
 
@@ -150,6 +150,6 @@ def _step(
         inherited = {name: value for name, value in live.items() if group.takes_from_top(name)}
         changes[group.name] = {**inherited, **changes.get(group.name, {})}
     itr = run.shared["count"] if itr is None else itr
-    run = stack.run_stack(plan, layers, run, itr, changes, keywords)
+    run = wrapping.run_layers(plan, layers, run, itr, changes, keywords)
     entries = {p: shardings.keep_replicated(x, run.params[p]) for p, x in run.entries.items()}
     return run.replace(entries=entries)

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 
 from nfopt.arrays import xla
 from nfopt.arrays.sparse import coalesce, is_sparse
+from nfopt.arrays.trees import RESERVED
 from nfopt.engine import joint, single
 from nfopt.hypers import Hypers
 from nfopt.plan.parts import Group, Plan, in_group
-from nfopt.rules.base import GROUP
 from nfopt.rules.registry import require_rowwise
 from nfopt.storage.hashing import seed_of
 from nfopt.wrappers.run import Entry, Run
@@ -26,9 +26,9 @@ def update(plan: Plan, values: Mapping[str, Hypers], run: Run) -> Run:
         grads = _gradients(group, run)
         if grads and joint.is_joint(group):
             key = joint.shared_key(group)
-            held = {**entries, GROUP: shared[key]}
+            held = {**entries, RESERVED: shared[key]}
             grads, state = joint.moves(plan, group, values[group.name], params, grads, held)
-            shared[key] = state.pop(GROUP)
+            shared[key] = state.pop(RESERVED)
             entries.update({path: {**entries[path], **state[path]} for path in state})
         # Under a jit of its own, the rule is traced once for each shape, not for each array.
         update_array = jax.jit(

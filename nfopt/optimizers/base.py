@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 
 from nfopt.arrays import devices as device_axis
-from nfopt.arrays.trees import Flat, PyTree
-from nfopt.engine import layout, packing, single, stack
+from nfopt.arrays.trees import RESERVED, Flat, PyTree
+from nfopt.engine import layout, packing, single, wrapping
 from nfopt.engine.adoption import adopt
 from nfopt.engine.describe import describe
 from nfopt.engine.layout import States, shardings_of
@@ -23,7 +23,7 @@ from nfopt.plan import overrides as overriding
 from nfopt.plan.build import build_plan
 from nfopt.plan.export import write_config
 from nfopt.plan.idle import idle_settings
-from nfopt.plan.params import RESERVED, read_params, select
+from nfopt.plan.params import read_params, select
 from nfopt.plan.parts import Layer
 from nfopt.rules.base import Rule
 from nfopt.wrappers.run import Run
@@ -61,7 +61,7 @@ class Optimizer(Holder):
             top["opt"] = rule
         model, specs = read_params(params, groups, replicated)
         vars(self).update(_stepper=Stepper(build_plan(model, top, specs, lr_scales)), _held=None)
-        for name in self._hyperparameters:
+        for name in self._plan.top_values():
             vars(self).pop(name, None)
         for finding in idle_settings(self._plan):
             warnings.warn(finding, stacklevel=3)
@@ -181,7 +181,7 @@ class Optimizer(Holder):
         self._layout.check(states)
         changes = overriding.resolve(self._plan, overrides)
         keywords = {name: value for name, value in keywords.items() if value is not None}
-        stack.check_keywords(layers, keywords)
+        wrapping.check_keywords(layers, keywords)
 
         def call(nearby_grads: dict[str, Any], params_only: bool) -> Run:
             trees = (trained, gradients, *([] if params_only or not grad_fn else [nearby_grads]))
@@ -258,7 +258,7 @@ class Optimizer(Holder):
         tree = Flat.of(params)
         run = Run(self._checked(tree, states), {}, *self._layout.split(states))
         return tree.rebuild(
-            self._stepper.apply(stack.trailing_weights, layer, run, params_only=True).params
+            self._stepper.apply(wrapping.trailing_weights, layer, run, params_only=True).params
         )
 
     # Hyperparameters.
@@ -287,7 +287,7 @@ class Optimizer(Holder):
 
     def __getattr__(self, name: str) -> Any:
         if "_stepper" in vars(self) and not name.startswith("_"):
-            values = self._hyperparameters
+            values = self._plan.top_values()
             if name in values:
                 return values[name]
             if name == "betas" and "beta1" in values and "beta2" in values:
@@ -300,7 +300,7 @@ class Optimizer(Holder):
         if "_stepper" not in vars(self) or name.startswith("_") or hasattr(type(self), name):
             return super().__setattr__(name, value)
         rule = self._plan.rule
-        is_hyper = name in (*self._hyperparameters, *(declared(rule) if rule else ()), "betas")
+        is_hyper = name in (*self._plan.top_values(), *(declared(rule) if rule else ()), "betas")
         if not is_hyper and not type(self).__module__.startswith("nfopt."):
             return super().__setattr__(name, value)  # A subclass's own attribute.
         with located(f"opt.{name} = {value!r}"):

@@ -6,12 +6,12 @@ from typing import Any
 import jax
 
 from nfopt.arrays import devices as device_axis
+from nfopt.arrays.trees import RESERVED
 from nfopt.engine import layout, packing
 from nfopt.engine.layout import States
 from nfopt.engine.stepper import Stepper
 from nfopt.errors import NfoptError
 from nfopt.optimizers import nfnets
-from nfopt.plan.params import RESERVED
 from nfopt.plan.parts import Plan
 
 

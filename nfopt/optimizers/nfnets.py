@@ -1,4 +1,4 @@
-"""All that exists only for scripts written for the optimizer module of DeepMind's NFNets."""
+"""Subclasses and saved states from scripts for the optimizer module of DeepMind's NFNets."""
 
 import inspect
 from collections.abc import Collection, Iterator, Mapping
@@ -10,17 +10,16 @@ import jax.numpy as jnp
 
 from nfopt import hypers
 from nfopt.arrays.dtypes import maths_dtype
-from nfopt.arrays.trees import is_trainable, lookup
+from nfopt.arrays.trees import RESERVED, is_trainable, lookup
 from nfopt.engine.layout import Layout
 from nfopt.errors import located
 from nfopt.hypers import Hyper, declared
-from nfopt.plan.params import RESERVED
-from nfopt.plan.parts import STORAGE_KEYS
+from nfopt.plan.parts import OPTIONS, STORAGE_KEYS
 from nfopt.rules.base import Buffers, Rule
 from nfopt.storage.precision import COMPENSATION
 
 _NON_NEGATIVE = ("lr", "weight_decay", "momentum", "eps")
-_NOT_HYPERS = ("params", "defaults", "groups", "lr_scales", "replicated")
+_NOT_HYPERS = ("params", "defaults", *OPTIONS)
 
 
 def add_members(cls: Any, rule: type[Rule]) -> None:
@@ -112,6 +111,11 @@ def _without_step(state: Mapping[str, Any]) -> Buffers:
     return {name: value for name, value in state.items() if name != "step"}
 
 
+def _is_storage_or_pair(cls: Any, argument: inspect.Parameter) -> bool:
+    """Whether it is such a keyword of a built-in `__init__`, which is no hyperparameter itself."""
+    return hasattr(cls.__init__, "__signature__") and argument.name in ("betas", *STORAGE_KEYS)
+
+
 def _declarations(cls: Any, given: Collection[str], blank: bool) -> dict[str, Hyper]:
     """Its hyperparameters: `defaults`, and those given to it or, if blank, that it would take."""
     defaults = {name: MISSING for name in given if name not in STORAGE_KEYS}
@@ -120,7 +124,7 @@ def _declarations(cls: Any, given: Collection[str], blank: bool) -> dict[str, Hy
         for argument in arguments:
             if argument.kind in (argument.VAR_POSITIONAL, argument.VAR_KEYWORD):
                 defaults.setdefault("lr", MISSING)
-            elif argument.name not in _NOT_HYPERS:
+            elif argument.name not in _NOT_HYPERS and not _is_storage_or_pair(cls, argument):
                 required = argument.default is argument.empty
                 defaults[argument.name] = MISSING if required else argument.default
         if "defaults" in (argument.name for argument in arguments):

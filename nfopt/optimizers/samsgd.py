@@ -21,6 +21,9 @@ class SAMSGD(SAM):
         nesterov: bool = False,
         rho: Any = 0.05,
         *,
+        sketch: Any = None,
+        state_dtype: Any = None,
+        rounding: str | None = None,
         groups: Sequence[Mapping[str, Any]] | None = None,
         lr_scales: Mapping[str, float] | None = None,
         replicated: bool | None = None,
@@ -38,11 +41,9 @@ class SAMSGD(SAM):
             params = [for_sgd(index, group) for index, group in enumerate(params)]
         elif isinstance(groups, list | tuple):
             groups = [for_sgd(index, group) for index, group in enumerate(groups)]
-        options: dict[str, Any] = {
-            "groups": groups,
-            "lr_scales": lr_scales,
-            "replicated": replicated,
-        }
+        storage = {"sketch": sketch, "state_dtype": state_dtype, "rounding": rounding}
+        options = {name: value for name, value in storage.items() if value is not None}
+        options.update(groups=groups, lr_scales=lr_scales, replicated=replicated)
         sgd = SGD(params, lr, weight_decay, _or_off(momentum), dampening, nesterov, **options)
         super().__init__(sgd, rho, groups=rhos)
 

@@ -11,10 +11,10 @@ from nfopt.hypers import declared
 from nfopt.optimizers import nfnets
 from nfopt.optimizers.base import Optimizer
 from nfopt.optimizers.wrapped import Wrapped
+from nfopt.plan.parts import OPTIONS, STORAGE_KEYS
 from nfopt.rules.base import Rule
 from nfopt.wrappers.base import Wrapper
 
-OPTIONS = ("groups", "lr_scales", "replicated")
 SHELLS: dict[type[Rule], type[Optimizer]] = {}
 WRAPPER_SHELLS: dict[type[Wrapper], type[Wrapped]] = {}
 
@@ -27,11 +27,16 @@ def shell(rule: type[Rule]) -> Callable[[C], C]:
     names = list(declared(rule))
 
     def __init__(self: Optimizer, params: Any, *args: Any, **kwargs: Any) -> None:
+        if kwargs.get("betas", ()) is None:
+            del kwargs["betas"]
         options = {name: kwargs.pop(name) for name in OPTIONS if name in kwargs}
         given = _by_keyword(rule.__name__, names, args, kwargs)
         Optimizer.__init__(self, params, nfnets.top_level(type(self), rule, given), **options)
 
-    __init__.__signature__ = _signature(rule, "params", OPTIONS)  # type: ignore[attr-defined]
+    betas = ("betas",) if {"beta1", "beta2"} <= set(names) else ()
+    storage = tuple(key for key in STORAGE_KEYS if key != "sketch" or rule.rowwise)
+    keywords = (*betas, *storage, *OPTIONS)
+    __init__.__signature__ = _signature(rule, "params", keywords)  # type: ignore[attr-defined]
 
     def decorate(cls: C) -> C:
         _install(cls, __init__)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from nfopt.arrays.trees import Flat, PyTree
-from nfopt.engine import stack
+from nfopt.engine import wrapping
 from nfopt.engine.layout import States
 from nfopt.engine.stepper import Stepper
 from nfopt.errors import NfoptError, located
@@ -48,5 +48,5 @@ class Wrapped(Optimizer):
             raise NfoptError("sync_lookahead needs a Lookahead, and this optimizer has none.")
         tree = Flat.of(params)
         run = Run(self._checked(tree, states), {}, *self._layout.split(states))
-        run = self._stepper.apply(stack.sync_lookahead, layer, run)
+        run = self._stepper.apply(wrapping.sync_lookahead, layer, run)
         return tree.rebuild(run.params), self._layout.join(run.entries, run.shared)

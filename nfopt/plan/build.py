@@ -85,6 +85,7 @@ def add_layer(plan: Plan, wrapper: type[Wrapper], given: Hypers, groups: Any) ->
     """The plan with `wrapper` around it."""
     if plan.layer(wrapper.key):
         raise NfoptError(f"The optimizer has a {wrapper.__name__} already. Use each wrapper once.")
+    _check_names(plan.groups, wrapper)
     values = hypers.with_defaults(wrapper, hypers.check_all(wrapper, given))
     layer = Layer(wrapper, values, _by_group(plan, wrapper, {} if groups is None else groups))
     return dataclasses.replace(plan, layers=(layer, *plan.layers))
@@ -142,6 +143,11 @@ def _group(
 
 def _checked(rule: type[Rule], given: Hypers, other_keys: Sequence[str]) -> dict[str, Any]:
     """A level's hyperparameters and storage settings, checked."""
+    taken = declared(rule).keys() & {*TOP_KEYS, *GROUP_KEYS, *WRAPPERS, "lr_scale"}
+    if taken and dataclasses.is_dataclass(rule):
+        raise NfoptError(
+            f"{rule.__name__}'s field {some(taken)} is a config key. Rename the field."
+        )
     storage = _storage(rule, given)
     _sketch(rule, storage)
     if Precision.parse(storage).changes().get("state_dtype") and issubclass(rule, JointRule):
@@ -199,10 +205,11 @@ def _refuse_without_rule(given: Hypers, known: Sequence[str]) -> None:
     )
 
 
-def _check_names(groups: Sequence[Group]) -> None:
+def _check_names(groups: Sequence[Group], *wrappers: type[Wrapper]) -> None:
     """Names are keys of `overrides`, so they must be distinct from all its other keys."""
-    rules = {*RULES.values(), *WRAPPERS.values(), *(group.rule for group in groups if group.rule)}
-    reserved = {"lr_scale", "betas", *(name for rule in rules for name in declared(rule))}
+    # Only those in use, or a rule of a later release could make today's names errors.
+    owners = {*wrappers, *(group.rule for group in groups if group.rule)}
+    reserved = {"lr", "lr_scale", "betas", *(name for owner in owners for name in declared(owner))}
     seen: set[str] = set()
     for group in groups:
         if not isinstance(group.name, str) or not group.name:

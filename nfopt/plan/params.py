@@ -9,10 +9,8 @@ import jax.numpy as jnp
 
 from nfopt.arrays import devices
 from nfopt.arrays.sparse import check_sparse, is_sparse, values_of
-from nfopt.arrays.trees import Flat, Keys, PyTree, is_array, is_trainable
+from nfopt.arrays.trees import RESERVED, Flat, Keys, PyTree, is_array, is_trainable
 from nfopt.errors import NfoptError, located, nearest, some
-
-RESERVED = "_nfopt"
 
 
 @dataclass(frozen=True, eq=False)

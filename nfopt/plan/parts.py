@@ -9,9 +9,10 @@ from typing import Any
 
 import jax
 
+from nfopt.arrays.trees import RESERVED
 from nfopt.errors import NfoptError, located, nearest
 from nfopt.hypers import Hypers, declared
-from nfopt.plan.params import RESERVED, Model
+from nfopt.plan.params import Model
 from nfopt.rules.base import JointRule, Rule
 from nfopt.storage.precision import Precision
 from nfopt.storage.sketch import Sketch
@@ -19,6 +20,7 @@ from nfopt.storage.sketch import Sketch
 DEFAULT = "default"  # the name of the group that the top level makes
 # Inherited like hyperparameters, but unknown to the rule.
 STORAGE_KEYS = ("sketch", "state_dtype", "rounding")
+OPTIONS = ("groups", "lr_scales", "replicated")  # the keywords of every optimizer class
 MOST_TO_STACK = 4096  # elements. Copying a larger array costs more than its own kernels do.
 
 

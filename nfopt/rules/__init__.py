@@ -1,1 +1,1 @@
-"""The update rules: the maths for one array, one file for each family."""
+"""The maths for one array: a file for each family, their registry, and optax's as rules."""

@@ -10,8 +10,7 @@ import jax.numpy as jnp
 from nfopt.hypers import Scalar
 
 Buffers = dict[str, jax.Array]
-JointState = dict[str, Buffers]  # by path, and under GROUP what belongs to no one parameter
-GROUP = "_nfopt"  # which no path can be
+JointState = dict[str, Buffers]  # by path, and under RESERVED what belongs to no one parameter
 
 
 class Rule(abc.ABC):

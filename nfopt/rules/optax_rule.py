@@ -12,11 +12,11 @@ import jax.numpy as jnp
 
 from nfopt.arrays.dtypes import cast_like
 from nfopt.arrays.jaxprs import reads_input
-from nfopt.arrays.trees import Keys, key_name, lookup, nest
+from nfopt.arrays.trees import RESERVED, Keys, key_name, lookup, nest
 from nfopt.errors import NfoptError
 from nfopt.hypers import Hyper, Kind, cast
 from nfopt.rules import optax_names as names
-from nfopt.rules.base import GROUP, JointRule, JointState
+from nfopt.rules.base import JointRule, JointState
 
 Arrays = Mapping[str, jax.Array]
 _RANGES = dict.fromkeys(("b1", "b2"), "[0, 1)") | dict.fromkeys(
@@ -85,7 +85,7 @@ class OptaxRule(JointRule):
     def _places(
         self, state: Any, params: Arrays, keys: Mapping[str, Keys]
     ) -> Iterator[tuple[str, str]]:
-        """For each array of the state, its parameter's path or `GROUP`, and its name there."""
+        """For each array of the state, its parameter's path or `RESERVED`, and its name there."""
         prefix = self._config_name or "optax"  # so that adopt never mixes two optimizers up
         owners = {keys[path]: path for path in params if keys[path]}
         lengths = sorted({len(own) for own in owners}, reverse=True)
@@ -98,13 +98,13 @@ class OptaxRule(JointRule):
             )
             if span is None:
                 is_bare = not owners and jnp.shape(leaf) == params[""].shape != ()
-                yield "" if is_bare else GROUP, ".".join((prefix, *words))
+                yield "" if is_bare else RESERVED, ".".join((prefix, *words))
             else:
                 start, end = span
                 yield owners[words[start:end]], ".".join((prefix, *words[:start], *words[end:]))
 
     def _split(self, state: Any, params: Arrays, keys: Mapping[str, Keys]) -> JointState:
-        parts: JointState = {owner: {} for owner in (GROUP, *params)}
+        parts: JointState = {owner: {} for owner in (RESERVED, *params)}
         places = self._places(state, params, keys)
         for (owner, name), leaf in zip(places, jax.tree.leaves(state), strict=True):
             is_key = jnp.issubdtype(jnp.result_type(leaf), jax.dtypes.prng_key)

@@ -17,18 +17,7 @@ T = TypeVar("T")
 def register(rule: R) -> R:
     """Lets configs and groups name `rule`, by its class name in any letter case.
 
-    Examples:
-        >>> import dataclasses, jax.numpy as jnp, nfopt
-        >>> @nfopt.register
-        ... @dataclasses.dataclass(frozen=True)
-        ... class SignSGD(nfopt.Rule):
-        ...     lr: float = nfopt.hyper(within="[0, inf)")
-        ...     def update(self, param, grad, buffers, t):
-        ...         return param - self.lr * jnp.sign(grad), buffers
-        >>> opt = nfopt.from_config(jnp.ones(2), {"opt": "signsgd", "lr": 0.5})
-        >>> opt.step(jnp.ones(2), jnp.array([3.0, -3.0]), opt.states())[0].tolist()
-        [0.5, 1.5]
-        >>> _ = nfopt.rules.registry.RULES.pop("SignSGD")
+    It is a class decorator. A class that is no dataclass yet becomes a frozen one.
     """
     if not (isinstance(rule, type) and issubclass(rule, Rule)):
         raise NfoptError(f"register takes a subclass of nfopt.Rule, got {rule!r}.")

@@ -22,10 +22,9 @@ class SOAP(Rule):
         p <- p * (1 - lr * weight_decay) - lr * QL (QL' m QR / (sqrt(v) + eps)) QR'
         L <- beta2 * L + (1 - beta2) * g g'        and R likewise, from g' g
 
-    m and v are bias-corrected, and `exp_avg` holds QL' m QR.
-    QL and QR hold the eigenvectors of L and R. As in the authors' code,
-    a matrix's first gradient only sets them up. Later they follow by one power iteration and a QR
-    decomposition, sorted by eigenvalue. Vectors get plain AdamW.
+    m and v are bias-corrected, and `exp_avg` holds QL' m QR. QL and QR hold the eigenvectors of L
+    and R. As in the authors' code, a matrix's first gradient only sets them up. Later they follow
+    by one power iteration and a QR decomposition, sorted by eigenvalue. Vectors get plain AdamW.
 
     Vyas, Morwani, Zhao, Kwun, Shapira, Brandfonbrener, Janson and Kakade, "SOAP: Improving and
     Stabilizing Shampoo using Adam", 2024.

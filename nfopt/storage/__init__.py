@@ -1,1 +1,1 @@
-"""How a buffer is kept: whole or by `rows`, exact or in a `sketch`. Knows no particular rule."""
+"""How a buffer is kept: whole or by rows; in float32, bfloat16, int8 or a sketch. No rule."""

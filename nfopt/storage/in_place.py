@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from nfopt.arrays import varying
 from nfopt.arrays.jaxprs import bind, is_literal, reads_input
 from nfopt.storage.precision import Arrays, Format, RandomBits
 
@@ -30,7 +31,8 @@ def update(
 
     def disguise(x: Any) -> Any:
         is_number = jnp.issubdtype(x.dtype, jnp.integer) or jnp.issubdtype(x.dtype, jnp.floating)
-        return x + zero.astype(x.dtype) if is_number and x.ndim else x
+        keeps_type = varying.axes_of(zero) <= varying.axes_of(x)
+        return x + zero.astype(x.dtype) if is_number and x.ndim and keeps_type else x
 
     def both(form: Format, arrays: Arrays) -> tuple[Any, Any]:
         return form.decode(arrays), form.decode({key: disguise(arrays[key]) for key in form.keys})
@@ -44,12 +46,13 @@ def update(
     given = zip(jaxpr.constvars + jaxpr.invars, traced.consts + jax.tree.leaves(old), strict=True)
     values = {var: (x, disguise(x)) for var, x in given}
     values.update({inputs[name]: both(form, stored) for name, form in narrow.items()})
-    # Only a buffer that carries over its old value, and so its rounding errors. Another might be
-    # a copy of the new parameter, say, which must not be rounded with it.
+    # Only a buffer that carries over its old value, and so its rounding errors. And not a copy of
+    # the new parameter, which must not be rounded with it.
     recurrent = {
         id(jaxpr.outvars[outputs[name]]): form
         for name, form in narrow.items()
         if reads_input(jaxpr, jaxpr.invars.index(inputs[name]))[outputs[name]]
+        and jaxpr.outvars[outputs[name]] is not jaxpr.outvars[0]
     }
 
     def read(variables: Any, side: int) -> list[Any]:
@@ -63,7 +66,17 @@ def update(
             values[var] = value, twin
             if form := recurrent.get(id(var)):
                 encoded[form.name] = form.encode(value, bits, twin)
-                values[var] = both(form, encoded[form.name])
+                as_stored, twin = both(form, encoded[form.name])
+                values[var] = _with_derivative_of(value, as_stored), twin
     result, new = jax.tree.unflatten(results, read(jaxpr.outvars, 0))
     parts = (encoded.get(name) or form.encode(new[name], bits) for name, form in formats.items())
     return result, {key: array for part in parts for key, array in part.items()}
+
+
+@jax.custom_jvp
+def _with_derivative_of(exact: jax.Array, rounded: jax.Array) -> jax.Array:
+    """`rounded`. Its own derivative is zero, which would stop a gradient through the step."""
+    return rounded
+
+
+_with_derivative_of.defjvp(lambda primals, tangents: (primals[1], tangents[0]))

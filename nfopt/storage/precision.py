@@ -129,10 +129,9 @@ class Int8(Format):
     """Floats with three mantissa bits, counted down from the largest in their block.
 
     A magnitude's *level* is the top 11 bits of its float32. A block's scale is its highest level,
-    rounded up, so a new scale never moves a value off the grid.
-    The codes reach 16 octaves down for a signed
-    buffer, below which it is 0. They reach 32 for a non-negative one, below which it rounds up:
-    a denominator must not vanish.
+    rounded up, so a new scale never moves a value off the grid. The codes reach 16 octaves down for
+    a signed buffer, below which it is at random 0 or the lowest code. They reach 32 for a
+    non-negative one, below which it rounds up: a denominator must not vanish.
     """
 
     @property
@@ -145,19 +144,25 @@ class Int8(Format):
 
     def encode(self, value: Any, random_bits: RandomBits, twin: Any = None) -> Arrays:
         scale = _block_max(_level(value if twin is None else twin, 2**20 - 1).astype(jnp.int16))
-        level = _level(value, random_bits(self.name, value.shape) >> 12)
-        code = level - _spread(scale.astype(jnp.int32), level.shape) + self._top
-        code = jnp.clip(code, 0 if self.signed else 1, self._top)
+        noise = random_bits(self.name, value.shape) >> 12
+        level = _level(value, noise)
+        lowest = _spread(scale.astype(jnp.int32), level.shape) - self._top + 1
+        code = jnp.clip(level - lowest + 1, 1, self._top)
+        is_kept = level > 0
+        if self.signed:
+            share = (noise.astype(jnp.float32) + 0.5) * 2.0**-20
+            is_kept &= jnp.abs(value).astype(jnp.float32) / _size(jnp.maximum(lowest, 8)) > share
+            is_kept |= level >= 2040  # infinity and NaN
         code, zero = (jnp.where(value < 0, -code, code), 0) if self.signed else (code - 128, -128)
         # Selected in int8: XLA would repeat a final cast, and all before it, for every reader.
-        code = jnp.where(level > 0, code.astype(jnp.int8), jnp.int8(zero))
+        code = jnp.where(is_kept, code.astype(jnp.int8), jnp.int8(zero))
         return {self.name: code, self.name + SCALE: scale}
 
     def decode(self, stored: Arrays) -> Any:
         code = stored[self.name].astype(jnp.int32) + (0 if self.signed else 128)
         scale = _spread(stored[self.name + SCALE].astype(jnp.int32), code.shape)
         level = jnp.where(code == 0, 0, jnp.abs(code) + scale - self._top)
-        size = jax.lax.bitcast_convert_type(level << 20, jnp.float32)
+        size = _size(level)
         return jnp.where(code < 0, -size, size).astype(self.dtype)
 
 
@@ -165,6 +170,10 @@ def _level(value: jax.Array, carry: Any) -> jax.Array:
     """Rounded up if `carry`, added to the 20 bits that are dropped, overflows them."""
     level = (_bits(jnp.abs(value.astype(jnp.float32))) + carry) >> 20
     return jnp.minimum(level.astype(jnp.int32), 2047)  # still NaN
+
+
+def _size(level: jax.Array) -> jax.Array:
+    return jax.lax.bitcast_convert_type(level << 20, jnp.float32)
 
 
 def _lines(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -130,6 +130,4 @@ class SketchStore(Store):
         if not self.sketch.clean_every or self.kinds[name] is not CountMinSketch:
             return sketch
         factor = jnp.asarray(self.sketch.clean_factor, sketch.dtype)
-        return jax.lax.cond(
-            t % self.sketch.clean_every == 0, lambda x: x * factor, lambda x: x, sketch
-        )
+        return xla.when(t % self.sketch.clean_every == 0, lambda x: x * factor, sketch)

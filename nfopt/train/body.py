@@ -10,28 +10,37 @@ import jax
 import jax.numpy as jnp
 
 from nfopt.arrays.dtypes import cast_like
-from nfopt.arrays.trees import Flat, PyTree, is_trainable
+from nfopt.arrays.trees import RESERVED, Flat, PyTree, map_floats
 from nfopt.arrays.xla import when
-from nfopt.engine import stack
+from nfopt.engine import wrapping
 from nfopt.engine.layout import States
 from nfopt.errors import NfoptError, some
 from nfopt.optimizers.base import Optimizer
 from nfopt.plan import overrides as overriding
-from nfopt.plan.params import RESERVED
 from nfopt.train.gradients import Arrays, Averager, Objective, Outcome
 from nfopt.wrappers.run import Run
 from nfopt.wrappers.sam import second_gradients
 
 
 class TrainState(NamedTuple):
-    """All that changes in a run. Under pmap, every array has a leading device axis."""
+    """All that changes in a run. Under pmap, every array has a leading device axis.
+
+    Read its fields by name, as a later release may append some.
+
+    Attributes:
+        params, opt_states: As `opt.step` takes them.
+        model_state: `None` for a model without state.
+        rng: Never changes: each step's keys come from it and `step`.
+        step: The number of calls, whether or not they made an update.
+        ema_model_state: With EMA, the moving average of `model_state`.
+    """
 
     params: PyTree
-    model_state: PyTree  # None for a model without state
+    model_state: PyTree
     opt_states: States
-    rng: jax.Array  # never changes: each step's keys come from it and `step`
-    step: jax.Array  # the number of calls, whether or not they made an update
-    ema_model_state: PyTree = None  # with EMA, the moving average of `model_state`
+    rng: jax.Array
+    step: jax.Array
+    ema_model_state: PyTree = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +73,9 @@ class Body:
         model_state = _choose(counts, model_state, state.model_state)
         averaged = state.ema_model_state
         if averaged is not None and (layer := plan.layer("ema")):
-            ema, _ = stack.bind(plan, layer, before["count"], overriding.resolve(plan, overrides))
+            ema, _ = wrapping.bind(
+                plan, layer, before["count"], overriding.resolve(plan, overrides)
+            )
             moved = map_floats(
                 lambda x, e: ema.average(e, x, before["count"]), model_state, averaged
             )
@@ -119,11 +130,6 @@ class Body:
         if self.share_perturbation:
             return both_passes(lambda at: average(lambda key, batch: objective(at, key, batch)))
         return average(lambda key, batch: both_passes(lambda at: objective(at, key, batch)))
-
-
-def map_floats(function: Callable[..., Any], tree: PyTree, *rest: PyTree) -> PyTree:
-    """`jax.tree.map`, but leaves of `tree` that are not floating-point stay as they are."""
-    return jax.tree.map(lambda x, *ys: function(x, *ys) if is_trainable(x) else x, tree, *rest)
 
 
 def _choose(condition: jax.Array, new: PyTree, old: PyTree) -> PyTree:

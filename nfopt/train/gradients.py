@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from nfopt.arrays.dtypes import cast_like, widen
 from nfopt.arrays.sparse import PADDING, SparseGrad, is_sparse, psum
-from nfopt.arrays.trees import Flat, PyTree, is_trainable
+from nfopt.arrays.trees import Flat, PyTree, is_trainable, map_floats
 from nfopt.autodiff.grad import differentiate
 from nfopt.errors import NfoptError
 from nfopt.train import batches
@@ -45,7 +45,7 @@ class Objective:
     def _cast(self, tree: PyTree) -> PyTree:
         if self.compute_dtype is None:
             return tree
-        return jax.tree.map(lambda x: x.astype(self.compute_dtype) if is_trainable(x) else x, tree)
+        return map_floats(lambda x: x.astype(self.compute_dtype), tree)
 
     def _loss(self, trained: Arrays, key: jax.Array, batch: PyTree) -> tuple[jax.Array, Any]:
         params = self._cast(self.params.rebuild(trained))
@@ -124,7 +124,7 @@ class Averager:
         if self.is_weighted or self.count == 1:
             return total
         # Divided last, where XLA fuses it with the update. Before the sum, it is a pass of its own.
-        return jax.tree.map(lambda x: x / self.count if is_trainable(x) else x, total)
+        return map_floats(lambda x: x / self.count, total)
 
     def _sum(self, evaluate: Callable[[jax.Array, PyTree], Outcome]) -> Outcome:
         inputs = (self.keys, self.parts, self.shares)
@@ -134,7 +134,7 @@ class Averager:
             outcome = evaluate(key, batch)
             if self.is_weighted:
                 return jax.tree.map(lambda x: _times(x, share), outcome, is_leaf=is_sparse)
-            return jax.tree.map(lambda x: widen(x) if is_trainable(x) else x, outcome)
+            return map_floats(widen, outcome)
 
         first = jax.tree.map(lambda x: x[0], inputs)
         if len(self.shares) == 1:

@@ -11,16 +11,15 @@ import jax.numpy as jnp
 from nfopt.arrays import devices as device_axis
 from nfopt.arrays import shardings
 from nfopt.arrays.dtypes import cast_like, widen
-from nfopt.arrays.trees import Flat, PyTree, is_array
+from nfopt.arrays.trees import RESERVED, Flat, PyTree, is_array, map_floats
 from nfopt.autodiff.grad import ON_DENSE, find_tables
 from nfopt.engine.layout import States
 from nfopt.errors import NfoptError, some
 from nfopt.hypers import Hyper
 from nfopt.optimizers.base import Optimizer
 from nfopt.plan import overrides as overriding
-from nfopt.plan.params import RESERVED
 from nfopt.train import batches, launch
-from nfopt.train.body import Body, TrainState, map_floats
+from nfopt.train.body import Body, TrainState
 
 # On simulated CPU devices, about 100 queued steps with collectives deadlock.
 _MOST_QUEUED_ON_CPU = 8

@@ -1,4 +1,4 @@
-"""What a wrapper is, and the pieces that several share."""
+"""What a wrapper is, and how it runs the rest of the stack only sometimes."""
 
 import abc
 from collections.abc import Callable, Mapping, Sequence
@@ -6,10 +6,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import jax
-import jax.numpy as jnp
 
-from nfopt.arrays.dtypes import cast_like, maths_dtype, widen
-from nfopt.arrays.sparse import map_values, values_of
 from nfopt.arrays.xla import when
 from nfopt.wrappers.run import Entry, Run
 
@@ -71,59 +68,6 @@ class Wrapper(abc.ABC):
         return {}
 
 
-class Trailing(Wrapper):
-    """A wrapper whose one buffer is a copy of the weights that trails the trained ones."""
-
-    follows_updates = True
-
-    def init(self, param: jax.Array) -> Entry:
-        return {self.buffers[0]: param}
-
-    def is_ready(self, step: jax.Array, shared: Entry) -> jax.Array:
-        """Whether the copy is in use after `step` updates."""
-        return step > 0
-
-    def weights(self, param: jax.Array, entry: Entry, shared: Entry) -> jax.Array:
-        """The copy, or `param` until the copy is in use."""
-        copy = entry[self.buffers[0]]
-        return pick(self.is_ready(entry["step"], shared), copy, param.astype(copy.dtype))
-
-    def started(self, run: Run) -> Run:
-        """`run`, with the copy taken of each parameter that is about to have its first update."""
-        name = self.buffers[0]
-        first = {path: run.entries[path]["step"] == 0 for path in run.grads}
-
-        return change_where_due(
-            run, name, first, lambda p, copy, path: _start(p, copy, first[path])
-        )
-
-
-@jax.jit
-def _start(param: jax.Array, copy: jax.Array, first: jax.Array) -> tuple[jax.Array, jax.Array]:
-    copy = pick(first, param.astype(copy.dtype), copy)
-    # The parameter is unchanged. Reading it back makes the update wait for the copy; without that
-    # order, XLA duplicates every parameter at every step.
-    return pick(first, cast_like(copy, param), param), copy
-
-
-def change_where_due(
-    run: Run,
-    name: str,
-    due: Mapping[str, jax.Array],
-    change: Callable[[jax.Array, jax.Array, str], tuple[jax.Array, jax.Array]],
-) -> Run:
-    """Maps `change(param, buffer, path)` over the paths of `due`. Does no work if none is due."""
-    if not due:
-        return run
-    pairs = when(
-        jnp.any(jnp.stack([flag.any() if flag.ndim else flag for flag in due.values()])),
-        lambda pairs: {path: change(*pairs[path], path) for path in pairs},
-        {path: (run.params[path], run.entries[path][name]) for path in due},
-    )
-    run = run.replace(params={**run.params, **{path: pairs[path][0] for path in pairs}})
-    return run.with_buffers({path: {name: pairs[path][1]} for path in pairs})
-
-
 def update_when(condition: jax.Array, inner: Inner, run: Run) -> Run:
     """`inner(run)` if `condition` holds. The gradients do not come back."""
     grads = {"grads": run.grads, "nearby_grads": run.nearby_grads}
@@ -131,46 +75,3 @@ def update_when(condition: jax.Array, inner: Inner, run: Run) -> Run:
     return when(
         condition, lambda rest: inner(rest.replace(**grads)).replace(**none), run.replace(**none)
     )
-
-
-def pick(condition: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
-    """`a` where `condition` holds, else `b`, in the type of `b`."""
-    return cast_like(jnp.where(condition, a, b), b)
-
-
-def global_norm(grads: Mapping[str, Any]) -> jax.Array:
-    return jnp.sqrt(_total([_sum_of_squares(values_of(grad)) for grad in grads.values()]))
-
-
-def all_finite(grads: Mapping[str, Any]) -> jax.Array:
-    return jnp.isfinite(_total([_zero_if_finite(values_of(grad)) for grad in grads.values()]))
-
-
-def _total(numbers: list[jax.Array]) -> jax.Array:
-    if not numbers:
-        return jnp.zeros((), jnp.float32)
-    dtype = max((x.dtype for x in numbers), key=lambda dtype: dtype.itemsize)
-    return jnp.sum(jnp.stack([x.astype(dtype) for x in numbers]))
-
-
-# Under jits of their own, these are traced once for each shape, not for each array.
-
-
-@jax.jit
-def _sum_of_squares(x: jax.Array) -> jax.Array:
-    x = widen(x)
-    return jnp.sum(x * x)
-
-
-@jax.jit
-def _zero_if_finite(x: jax.Array) -> jax.Array:
-    # x - x is 0 for a finite x and NaN otherwise. Unlike isfinite(x).all(), XLA sums it without
-    # a temporary, and unlike sum(x) it cannot overflow.
-    x = widen(x)
-    return jnp.sum(x - x)
-
-
-@jax.jit
-def scaled(grad: Any, factor: Any) -> Any:
-    """A dense or sparse gradient times `factor`, in float32 or wider."""
-    return map_values(lambda x: widen(x) * jnp.asarray(factor, maths_dtype(x)), grad)

@@ -3,7 +3,8 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 
 from nfopt.hypers import Scalar, cast, hyper
-from nfopt.wrappers.base import Call, Inner, Wrapper, global_norm, scaled
+from nfopt.wrappers.base import Call, Inner, Wrapper
+from nfopt.wrappers.norms import global_norm, scaled
 from nfopt.wrappers.run import Run
 
 

@@ -5,8 +5,9 @@ import jax
 import jax.numpy as jnp
 
 from nfopt.hypers import Scalar, cast, hyper
-from nfopt.wrappers.base import Call, Inner, Trailing
+from nfopt.wrappers.base import Call, Inner
 from nfopt.wrappers.run import Run
+from nfopt.wrappers.trailing import Trailing
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 
 from nfopt.arrays.dtypes import cast_like
 from nfopt.hypers import Scalar, cast, hyper
-from nfopt.wrappers.base import Call, Inner, Trailing, change_where_due, pick
+from nfopt.wrappers.base import Call, Inner
 from nfopt.wrappers.run import Entry, Run
+from nfopt.wrappers.trailing import Trailing, change_where_due, pick
 
 
 @dataclass(frozen=True)

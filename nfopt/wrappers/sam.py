@@ -11,7 +11,8 @@ from nfopt.arrays.sparse import values_of
 from nfopt.errors import NfoptError
 from nfopt.hypers import Scalar, cast, hyper
 from nfopt.storage.rows import Rows
-from nfopt.wrappers.base import Call, Inner, Wrapper, all_finite, global_norm, scaled
+from nfopt.wrappers.base import Call, Inner, Wrapper
+from nfopt.wrappers.norms import all_finite, global_norm, scaled
 from nfopt.wrappers.run import Run
 
 

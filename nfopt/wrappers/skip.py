@@ -3,7 +3,8 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
-from nfopt.wrappers.base import Call, Inner, Wrapper, all_finite, update_when
+from nfopt.wrappers.base import Call, Inner, Wrapper, update_when
+from nfopt.wrappers.norms import all_finite
 from nfopt.wrappers.run import Entry, Run
 
 

@@ -29,7 +29,7 @@ def bind(
     return of_group(None), Call(keywords, lambda path: plan.group_of[path].name, groups)
 
 
-def run_stack(
+def run_layers(
     plan: Plan,
     layers: Sequence[Layer],
     run: Run,
