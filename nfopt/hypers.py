@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from nfopt.errors import NfoptError, located, suggest
-from nfopt.schedules import BuiltinSchedule, as_float
+from nfopt.schedules import NamedSchedule, as_float
 
 # A hyperparameter as a rule sees it: a Python number, or a scalar in the dtype of the maths.
 Scalar = Any
@@ -71,6 +71,8 @@ class Hyper:
             if not (is_number(value) and isinstance(value, Real) and value % 1 == 0):
                 raise NfoptError(f"{name} must be a whole number in {self.within}, got {value!r}.")
             self.check_number(name, value)
+            if abs(as_float(value)) >= 2**31:
+                raise NfoptError(f"{name} must be below 2^31, got {value}.")
         elif is_schedule(value):
             self._check_schedule(name, value)
         elif self.kind == "number" or is_number(value):
@@ -86,6 +88,8 @@ class Hyper:
             fix = ""
             if isinstance(value, Mapping):
                 fix = " In a config, a schedule names its kind: {schedule: CosineDecay, ...}."
+            elif value is False and self.optional:
+                fix = " To switch it off, give None, or null in a config."
             raise NfoptError(f"{name} must be one number in {self.within}, got {value!r}.{fix}")
         if not read or isinstance(value, jax.core.Tracer):
             return
@@ -96,7 +100,7 @@ class Hyper:
             raise NfoptError(f"{name} must be a finite number in {self.within}, got {value}.")
 
     def _check_schedule(self, name: str, schedule: Any) -> None:
-        if isinstance(schedule, BuiltinSchedule):
+        if isinstance(schedule, NamedSchedule):
             for level, value in schedule._levels().items():
                 self.check_number(f"the {level} of {name}", value)
             return
@@ -200,7 +204,7 @@ def split_betas(given: Hypers, known: Collection[str]) -> dict[str, Any]:
             raise NfoptError("Give either betas, or beta1 and beta2; not both.")
         if isinstance(betas, str | Mapping) or not hasattr(betas, "__len__") or len(betas) != 2:
             raise NfoptError(
-                f"betas must be a pair such as (0.9, 0.999), got {betas!r}.", keys=("betas",)
+                f"betas must be a pair such as [0.9, 0.999], got {betas!r}.", keys=("betas",)
             )
         given["beta1"], given["beta2"] = betas
     return given
@@ -239,6 +243,8 @@ def evaluate(cls: type, given: Hypers, itr: Any) -> dict[str, Any]:
             values[name] = int(value)
         elif hyper.varies(value) and is_schedule(value):
             values[name] = value(itr)
+        elif hyper.varies(value) and isinstance(value, int) and abs(value) >= 2**31:
+            values[name] = float(value)  # JAX would try to make it an int32.
     return values
 
 

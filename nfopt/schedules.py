@@ -24,7 +24,15 @@ class Schedule(abc.ABC):
         """The value at step `itr`."""
 
 
-class BuiltinSchedule(Schedule):
+class NamedSchedule(Schedule):
+    """One that a config can name, and whose arguments are known."""
+
+    @abc.abstractmethod
+    def _levels(self) -> dict[str, Any]:
+        """The values between which it moves."""
+
+
+class BuiltinSchedule(NamedSchedule):
     """A dataclass whose fields are values (`*_val`) and non-negative step counts or factors."""
 
     def __post_init__(self) -> None:
@@ -53,7 +61,6 @@ class BuiltinSchedule(Schedule):
         raise NfoptError(f"{type(self).__name__}: {reason}.", keys=keys)
 
     def _levels(self) -> dict[str, Any]:
-        """The values between which the schedule moves."""
         return {name: value for name, value in vars(self).items() if name.endswith("_val")}
 
 

@@ -8,6 +8,8 @@ from hypothesis import HealthCheck, settings
 
 from nfopt.rules.registry import RULES
 
+collect_ignore = ["lion.py", "installed.py"]  # They stand for users' code.
+
 jax.config.update("jax_num_cpu_devices", 8)
 
 # Most of the suite's time goes into compiling tiny programs, and with these flags that takes half

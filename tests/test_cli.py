@@ -40,6 +40,17 @@ def broken():
 
 def nothing():
     pass
+
+import nfopt
+
+@nfopt.register
+class Typo(nfopt.Rule):
+    lr: float
+    def init(self, param):
+        if param.ndim != 4:
+            raise ValueError("It is for kernels.")
+        return {"m": param}
+    def update(self, param, grad, buffers, t): return param, {"m": buffers["mm"]}
 """
 
 
@@ -58,7 +69,7 @@ def run(tmp_path, monkeypatch, capsys, own_registry):
         ]
 
     yield run
-    for name in ("net", "lion"):
+    for name in ("net", "lion", "json_"):
         sys.modules.pop(name, None)
 
 
@@ -114,6 +125,9 @@ def test_the_example_configs_pass_without_a_warning(run, path):
         ('match: "head/*"', 'regex: "*/b"', "", "line 6: Group 'head': regex"),
         ('match: "head/*", opt: Adam', "max_ndim: 1, opt: Muon", "", "Muon is for matrices"),
         ('match: "stem/*", ', "", "", "line 6: Group 'head': It picks nothing"),
+        ('"head/*"', '"stem/*", max_ndim: 1', "", "line 6: Group 'head': It picks nothing"),
+        ('"head/*"', "[]", "", "line 6: Group 'head': match=[] picks"),
+        ("opt: Adam", "opt: Typo", "--import net", "net.py, line 22: KeyError"),
         ("0.5}", "-1}", "", "line 7: lr_scales"),
         ("head/*", "tail/*", "--model net:shapes", "line 6: Group 'head': match 'tail/*' picks"),
         ("", "", "--model net", "MODULE:FUNCTION"),
@@ -197,6 +211,9 @@ def test_the_schema_agrees_with_the_loader(validator):
         ({"groups": [{"match": "a", "opt": "SGD"}]}, False),
         ({"ema": {"warmup": True}}, False),
         ({"accumulate": 0.5}, False),
+        ({"ema": True}, False),
+        ({"state_dtype": None}, True),
+        ({"groups": [{"match": "a", "weight_decya": None}]}, False),
     ]:
         config = {"opt": "Adam", "lr": 0.1, **settings}
         assert validator.is_valid(config) == loads(config) == valid, settings
@@ -206,3 +223,45 @@ def test_the_schema_has_every_key_that_a_file_can_hold(validator):
     assert {*TOP_KEYS} <= validator.schema["properties"].keys()
     in_group = validator.schema["definitions"]["Adam"]["properties"]
     assert {*GROUP_KEYS, *STORAGE_KEYS} - in_group.keys() == {"params", "where"}
+
+
+def test_groups_may_cover_for_a_top_level_without_a_rate(run):
+    Path("opt.yaml").write_text("{opt: Adam, groups: [{max_ndim: 1, lr: 1}, {min_ndim: 2, lr: 2}]}")
+    status, lines = run("check", "opt.yaml")
+    assert (status, "must cover every parameter" in lines[-1]) == (0, True)
+
+
+def test_a_model_file_may_print_parse_arguments_and_have_any_name(run):
+    Path("json.py").write_text(
+        f"import argparse; argparse.ArgumentParser().parse_args()\n{MODEL}print(1)"
+    )
+    assert run("check", "opt.yaml", "--model", "json.py:shapes")[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "end"),
+    [
+        (
+            "linear_schedule",
+            {"end_value": 0, "transition_steps": 100, "transition_begin": 5000},
+            5100,
+        ),
+        (
+            "warmup_exponential_decay_schedule",
+            {"peak_value": 1, "warmup_steps": 5000, "transition_steps": 10, "decay_rate": 0.5},
+            5100,
+        ),
+        ("piecewise_constant_schedule", {"boundaries_and_scales": {5000: 0.1}}, 6000),
+    ],
+)
+def test_the_plot_reaches_the_end_of_optaxs_schedules(name, arguments, end):
+    lr = {"schedule": f"optax.{name}", "init_value": 0.1, **arguments}
+    assert (
+        plot.curves(nfopt.from_config(np.ones(2), {"opt": "SGD", "lr": lr})._plan, None)[0][-1]
+        == end
+    )
+
+
+def test_a_stray_dash_gets_a_warning(run):
+    Path("opt.yaml").write_text("opt: SGD\nlr: 0.1\ngroups:\n- match: head/*\n- lr: 1")
+    assert "remove the dash" in run("check", "opt.yaml")[1][-1]

@@ -293,3 +293,9 @@ def test_to_config_keeps_a_plain_callable():
         return 0.1 / (1 + itr)
 
     assert nfopt.from_config(PARAMS, nfopt.SGD(PARAMS, schedule).to_config()).lr is schedule
+
+
+@pytest.mark.parametrize("dtype", [jax.numpy.bfloat16, np.dtype("int8"), np.int8], ids=str)
+def test_to_config_writes_a_dtype_by_its_name(dtype):
+    config = nfopt.Adam(PARAMS, 0.1, state_dtype={"exp_avg": dtype}).to_config()
+    assert json.loads(json.dumps(config))["state_dtype"] == {"exp_avg": np.dtype(dtype).name}

@@ -182,6 +182,7 @@ def test_an_error_gives_its_line(load, ending, old, new, message):
         load(CLEAN[ending].replace(old, new, 1), ending)
 
 
+DECAY = "schedule: optax.exponential_decay, init_value: 1, decay_rate: 0.5, transition_steps: 9"
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(40))
 
 
@@ -207,6 +208,20 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for 
         ("yaml", "opt: SGD\nlr: [0.1", "line 2: Not valid YAML"),
         ("json", '{"opt": "SGD"\n"lr": 1}', "line 2: Not valid JSON"),
         ("yaml", "- opt: SGD", "mapping"),
+        ("yaml", "{opt: Adam, lr: 1, sketch: 1e30}", "size must be"),
+        ("yaml", "{opt: Adam, lr: 1, sketch: {size: 1, buffers: [{}]}}", "buffers takes names"),
+        ("yaml", "{opt: Adam, lr: 1, accumulate: 3000000000}", "k must be below"),
+        ("yaml", "opt: RMSProp\nlr: 1\nema:\ndecay: 0.9", "line 3: 'ema' has no value"),
+        ("yaml", "groups: [{match: b, frozen}]", "'frozen' has no value"),
+        ("yaml", "{opt: SGD, lr:0.1}", "space after its colon"),
+        ("yaml", "{opt: SGD, lr: 1, ema: {decay: 0.9, warmup: 100}}", "warmup is a flag"),
+        ("yaml", "{opt: SGD, lr: 1, momentum: off}", "null in a config"),
+        ("yaml", "opt: Adam\nlr: 1\nbetas: [0.9, 1.99]", "line 3: .*beta2"),
+        ("yaml", 'opt: "\\U99999999"', "Not valid YAML"),
+        ("yaml", "{opt: optax.adamw, lr: 1, mask: no}", "no globs or flags"),
+        ("yaml", f"{{opt: SGD, lr: {{{DECAY}, staircase: flase}}}}", "staircase is a flag"),
+        ("yaml", f"{{opt: SGD, lr: {{{DECAY}, end_value: -1}}}}", "end_value of lr must be"),
+        ("json", '{"lr": 1, "groups": [{"lr": 1},\n{"lr": 1,\n"lr": 2}]}', "line 3: .*duplicate"),
         ("ini", "[opt]", "yaml.*json.*toml"),
         *((ending, "\n", "is empty") for ending in CLEAN),
         *((ending, "#" * (2**20 + 1), "over 1 MB") for ending in CLEAN),

@@ -216,7 +216,7 @@ def test_a_weight_that_is_its_own_running_buffer_is_not_rounded():
 
 
 def test_int8_momentum_far_below_its_blocks_largest_is_right_on_average():
-    params, grads = jnp.zeros((64, 4)), jnp.tile(jnp.array([1, 1e-4, -1e-5, 3e-6]), (64, 1))
+    params, grads = jnp.zeros((4096, 4)), jnp.tile(jnp.array([1, 1e-4, -1e-5, 3e-6]), (4096, 1))
     got, expected = (
         after(nfopt.SGD(params, 0.1, momentum=0.9, state_dtype=dtype), params, grads, 500)[0]
         for dtype in ("int8", "float32")

@@ -1,6 +1,8 @@
 """`nfopt check`: building a config's optimizer, with or without a model, and reporting on it."""
 
+import itertools
 import warnings
+from dataclasses import MISSING
 from typing import Any
 
 import jax
@@ -8,11 +10,13 @@ import jax.numpy as jnp
 
 from nfopt.arrays.trees import PyTree, count_bytes
 from nfopt.checkpoints import record
-from nfopt.config.read import build, from_config, recipe_in
+from nfopt.config.read import build, recipe_in
 from nfopt.config.recipe import Recipe
 from nfopt.engine import describe
 from nfopt.engine.layout import Layout
 from nfopt.errors import NfoptError, located
+from nfopt.hypers import declared
+from nfopt.optimizers.base import Optimizer
 from nfopt.plan import selectors
 from nfopt.plan.build import check_factors
 from nfopt.plan.params import group_name
@@ -23,11 +27,12 @@ _MOST_AXES = 8
 
 def check(path: str, params: PyTree, saved: record.Json | None) -> tuple[Plan, str]:
     """The plan and the report. `saved` is a checkpoint's record of its optimizer."""
+    with recipe_in(path) as recipe:
+        opt = _without_model(recipe) if params is None else build(params, recipe)
+    _try_a_step(opt)
+    _warn_of_stray_dashes(recipe.groups or [])
     if params is None:
-        with recipe_in(path) as recipe:
-            plan = _without_model(recipe)
-        return plan, "\n".join([*_groups(plan, recipe), "", _valid(path, alone=True)])
-    opt = from_config(params, path)
+        return opt._plan, "\n".join([*_groups(opt._plan, recipe), "", _valid(path, alone=True)])
     if saved and (found := record.differences(saved, record.record(opt._plan))):
         warnings.warn(
             f"The checkpoint was saved with another optimizer: {'; '.join(found[:6])}. To resume "
@@ -43,36 +48,92 @@ def _valid(path: str, alone: bool) -> str:
     return f"{path} is valid.{rest}"
 
 
-def _without_model(recipe: Recipe) -> Plan:
-    """The plan for a model that has one parameter for each group, of a shape that suits it."""
-    params, groups = {}, recipe.groups
-    if isinstance(groups, list) and all(isinstance(group, dict) for group in groups):
-        groups = []
-        for index, group in enumerate(recipe.groups):
-            with located(f"Group {group_name(group, index)!r}", "groups", index):
-                selectors.check(group)
-                if "params" in group:
-                    raise NfoptError("A file cannot hold params. Use match.", keys=("params",))
-                if group.get("min_ndim", 0) > group.get("max_ndim", float("inf")):
-                    raise NfoptError("min_ndim is above max_ndim, so it picks nothing.")
-            params[path := f"(stand-in {index})"] = _stand_in(recipe.top, group)
-            rest = {key: value for key, value in group.items() if key not in selectors.SELECTORS}
-            groups.append(rest | {"match": path} if len(rest) < len(group) else rest)
-    if recipe.rule or not params:
-        params["(stand-in)"] = _stand_in(recipe.top, {})
+def _warn_of_stray_dashes(groups: list[dict[str, Any]]) -> None:
+    for index, (group, after) in enumerate(itertools.pairwise(groups)):
+        if group.keys() <= {*selectors.SELECTORS} and not after.keys() & {
+            "name",
+            *selectors.SELECTORS,
+        }:
+            warnings.warn(
+                f"Group {group_name(group, index)!r} only picks, and the next takes all that is "
+                "left. If they are meant as one, remove the dash between them; if not, name them.",
+                stacklevel=1,
+            )
+
+
+def _try_a_step(opt: Optimizer) -> None:
+    """Traces one, which finds a fault in a rule's `update`. Whole paths stand for the tree."""
+    grad_fn = (lambda params: params) if opt._plan.layer("sam") else None
+    shapes = opt._plan.trained
+    jax.eval_shape(
+        lambda p, states: opt.step(p, p, states, grad_fn=grad_fn), shapes, opt._layout.tree
+    )
+
+
+def _without_model(recipe: Recipe) -> Optimizer:
+    """The optimizer of a model that has one stand-in for each group, of a rank that its rule takes."""
     if recipe.lr_scales is not None:
         with located("lr_scales", "lr_scales"):
             check_factors(recipe.lr_scales)
-    return build(params, recipe._replace(groups=groups, lr_scales=None))._plan
+    given, groups = [], recipe.groups
+    if isinstance(groups, list) and all(isinstance(group, dict) for group in groups):
+        given, groups = groups, _picking_stand_ins(groups)
+    if recipe.rule and given and (missing := _missing(recipe)):
+        warnings.warn(
+            f"The top level has no {missing}, so the groups must cover every parameter.",
+            stacklevel=1,
+        )
+    elif recipe.rule or not given:
+        given = [*given, {}]
+    errors = []
+    for rank in (2, 4, 3, 1):
+        params = {_name(i): _stand_in(recipe.top, group, rank) for i, group in enumerate(given)}
+        try:
+            return build(params, recipe._replace(groups=groups, lr_scales=None))
+        except NfoptError as error:
+            errors.append(error)
+    raise errors[0]
 
 
-def _stand_in(top: dict[str, Any], group: dict[str, Any]) -> jax.ShapeDtypeStruct:
+def _missing(recipe: Recipe) -> str:
+    required = (name for name, hyper in declared(recipe.rule).items() if hyper.default is MISSING)
+    return " or ".join(name for name in required if name not in recipe.top)
+
+
+def _name(index: int) -> str:
+    return f"(stand-in {index})"
+
+
+def _picking_stand_ins(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The groups, with their selectors checked and replaced."""
+    replaced: list[dict[str, Any]] = []
+    earlier: list[dict[str, Any]] = []
+    for index, group in enumerate(groups):
+        own = {key: group[key] for key in selectors.SELECTORS if key in group}
+        with located(f"Group {group_name(group, index)!r}", "groups", index):
+            selectors.check(own)
+            if "params" in own:
+                raise NfoptError("A file cannot hold params. Use match.", keys=("params",))
+            if own.get("min_ndim", 0) > own.get("max_ndim", float("inf")):
+                raise NfoptError("min_ndim is above max_ndim, so it picks nothing.")
+            if any(other == {"match": "*"} or other.items() <= own.items() for other in earlier):
+                raise NfoptError(
+                    "It picks nothing: an earlier group takes all that fits it, and the first "
+                    "wins. Move this group up, or remove it."
+                )
+        earlier.append(own)
+        rest = {key: value for key, value in group.items() if key not in own}
+        replaced.append(rest | {"match": _name(index)} if own else rest)
+    return replaced
+
+
+def _stand_in(top: dict[str, Any], group: dict[str, Any], rank: int) -> jax.ShapeDtypeStruct:
     given = group if "opt" in group else top | group
     stacked, unit = (
         int(x) if isinstance(x, int | float) and abs(x) < _MOST_AXES else 0
         for x in (given.get("stack_axes"), given.get("unit_axis"))
     )
-    rank = max(2 + max(stacked, 0), abs(unit) + 1, group.get("min_ndim", 0))
+    rank = max(rank + max(stacked, 0), abs(unit) + 1, group.get("min_ndim", 0))
     rank = min(rank, group.get("max_ndim", rank), _MOST_AXES)
     return jax.ShapeDtypeStruct((4,) * int(rank), jnp.float32)
 

@@ -55,9 +55,10 @@ def _output(args: argparse.Namespace) -> str:
         params, saved = models.from_checkpoint(args.checkpoint)
     else:
         params, saved = None if args.model is None else models.from_function(args.model), None
-    plan, report = check.check(args.config, params, saved)
-    if args.plot:
-        plot.plot(plan, args.plot, args.steps)
+    with models.users_code(f"Checking {args.config}"):
+        plan, report = check.check(args.config, params, saved)
+        if args.plot:
+            plot.plot(plan, args.plot, args.steps)
     return report
 
 

@@ -3,9 +3,12 @@
 import importlib
 import os
 import sys
+import sysconfig
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, redirect_stdout
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -13,39 +16,54 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+import nfopt
 from nfopt.arrays.trees import Flat, PyTree, is_trainable, nest
 from nfopt.checkpoints.manager import open_folder
-from nfopt.checkpoints.manifest import Json
+from nfopt.checkpoints.manifest import DamageError, Json
 from nfopt.errors import NfoptError, located, suggest
 
 
 @contextmanager
-def _users_code(task: str) -> Iterator[None]:
-    """Reports a failure by its last line in the user's own files."""
+def users_code(task: str) -> Iterator[None]:
+    """Reports a failure by its last line in the user's own files. Its prints go to stderr."""
+    libraries = (
+        *(sysconfig.get_path(n) for n in ("stdlib", "purelib")),
+        str(Path(nfopt.__file__).parent),
+        "<",
+    )
+    argv, sys.argv = sys.argv, sys.argv[:1]
     try:
-        yield
+        with redirect_stdout(sys.stderr):
+            yield
+    except NfoptError:
+        raise
     except (Exception, SystemExit) as error:
-        frames = [
-            frame
-            for frame in traceback.extract_tb(error.__traceback__)
-            if not any(part in frame.filename for part in ("-packages", "importlib", __file__))
-        ]
-        place = f" at {frames[-1].filename}, line {frames[-1].lineno}" if frames else ""
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [frame for frame in frames if not frame.filename.startswith(libraries)]
+        place = f" at {own[-1].filename}, line {own[-1].lineno}" if own else ""
         reason = "\n".join(str(error).splitlines()[:3])
         raise NfoptError(f"{task} failed{place}: {type(error).__name__}: {reason}") from error
+    finally:
+        sys.argv = argv
 
 
 def import_module(name: str) -> ModuleType:
     """By its dotted name, as from the current folder, or by the path of its file."""
-    folder = os.getcwd()
-    if name.endswith(".py"):
-        if not Path(name).is_file():
-            raise NfoptError(f"There is no file {name}.")
-        folder, name = str(Path(name).resolve().parent), Path(name).stem
-    if folder not in sys.path:
-        sys.path.insert(0, folder)
-    with _users_code(f"Importing {name}"):
-        return importlib.import_module(name)
+    path = Path(name).resolve() if name.endswith(".py") else None
+    if path and not path.is_file():
+        raise NfoptError(f"There is no file {name}.")
+    sys.path[:0] = [os.getcwd(), *([str(path.parent)] if path else [])]
+    with users_code(f"Importing {name}"):
+        if path is None:
+            return importlib.import_module(name)
+        known = sys.modules.get(path.stem)
+        if known and getattr(known, "__file__", None) == str(path):
+            return known
+        loader = SourceFileLoader(f"{path.stem}_" if known else path.stem, str(path))
+        module = sys.modules[loader.name] = ModuleType(loader.name)
+        module.__file__ = str(path)
+        loader.exec_module(module)
+        return module
 
 
 def from_function(spec: str) -> PyTree:
@@ -59,12 +77,16 @@ def from_function(spec: str) -> PyTree:
             key for key, x in functions.items() if getattr(x, "__module__", "") == module.__name__
         ]
         raise NfoptError(f"{module_name} has no function {name!r}. {suggest(name, own)}")
-    with _users_code(f"{spec}()"):
+    with users_code(f"{spec}()"):
         params = functions[name]()
     if not any(map(is_trainable, Flat.of(params).leaves.values())):
         raise NfoptError(
             f"{spec}() must return the params, or their shapes as jax.eval_shape gives them; got "
             f"{params!r:.80}."
+        )
+    if isinstance(params, tuple) and [isinstance(x, Mapping) for x in params] == [True, True]:
+        warnings.warn(
+            f"{spec}() returns a pair. If that is (params, state), return the params.", stacklevel=1
         )
     return params
 
@@ -79,8 +101,15 @@ def from_checkpoint(directory: str) -> tuple[PyTree, Json]:
         raise NfoptError(
             f"{directory} has no checkpoint. Give the run's folder, which has one for each step."
         )
-    with located(f"Checkpoint {folder.path / str(steps[-1])}"):
-        manifest = folder.read_manifest(steps[-1])
+    for step in reversed(steps):
+        with located(f"Checkpoint {folder.path / str(step)}"):
+            try:
+                manifest = folder.read_manifest(step)
+                break
+            except DamageError as error:
+                warnings.warn(f"Checkpoint {step} is damaged: {error}.", stacklevel=1)
+    else:
+        raise NfoptError(f"The manifest of every checkpoint in {directory} is damaged.")
     entries: list[tuple[Any, Any]] = []
     for entry in manifest["arrays"]:
         *outer, name = entry["keys"]

@@ -13,7 +13,6 @@ from nfopt.plan.parts import Plan
 
 _POINTS = 1000
 _STEPS = 1000  # where no schedule has a length
-_LENGTHS = ("num_steps", "decay_steps", "transition_steps", "total_steps")
 
 
 def _values(plan: Plan) -> Iterator[tuple[str, str, Any]]:
@@ -30,11 +29,23 @@ def _values(plan: Plan) -> Iterator[tuple[str, str, Any]]:
 
 
 def _length(schedule: Any) -> float:
+    """The step from which a schedule stays as it is, or a fair part of one without an end."""
     given = getattr(schedule, "arguments", None) or getattr(schedule, "__dict__", {})
-    if "decay_interval" in given:
-        return given["warmup_steps"] + 10 * given["decay_interval"]
-    lengths = [given.get(name) or 0 for name in _LENGTHS]
-    return max(*lengths, *(1.2 * step for step in given.get("boundaries_and_scales") or ()))
+    if ends := [
+        given[name] for name in ("num_steps", "decay_steps", "total_steps") if name in given
+    ]:
+        return ends[0]
+    boundaries = [*(given.get("boundaries_and_scales") or ()), *(given.get("boundaries") or ())]
+    parts = [_length(part) for part in given.get("schedules", ())]
+    cycles = sum(cycle["decay_steps"] for cycle in given.get("cosine_kwargs", ()))
+    start = (
+        max(boundaries, default=0) + given.get("warmup_steps", 0) + given.get("transition_begin", 0)
+    )
+    phase = (
+        given.get("transition_steps", 0) + given.get("decay_interval", 0) + cycles + sum(parts[-1:])
+    )
+    is_endless = "decay_rate" in given or "decay_factor" in given
+    return start + (10 * phase if is_endless else phase or start / 5)
 
 
 def curves(plan: Plan, steps: int | None) -> tuple[np.ndarray, dict[str, dict[str, np.ndarray]]]:
@@ -68,5 +79,5 @@ def plot(plan: Plan, path: Path, steps: int | None) -> None:
     panels[-1].set_xlabel("step")
     try:
         figure.savefig(path, format=path.suffix[1:] or "png")
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RuntimeError) as error:
         raise NfoptError(f"The plot cannot be saved as {path}: {error}") from error

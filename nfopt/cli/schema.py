@@ -85,7 +85,7 @@ def _settings(rule: Any) -> Schema:
         sketch = _object(_values(Sketch), _required(Sketch))
         values["sketch"] = {"anyOf": [_number(declared(Sketch)["size"]), sketch, _OFF]}
     return {
-        "state_dtype": {"anyOf": [dtype, {"type": "object", "additionalProperties": dtype}]},
+        "state_dtype": {"anyOf": [dtype, {"type": "object", "additionalProperties": dtype}, _OFF]},
         "rounding": {"enum": list(ROUNDINGS.choices)},
         **values,
     }
@@ -97,7 +97,8 @@ def _wrapper(wrapper: Any) -> Schema:
     mapping = _object(
         values | ({"groups": by_group} if wrapper.per_group else {}), _required(wrapper)
     )
-    forms = [{"type": "boolean"}, _OFF, mapping, *list(values.values())[:1]]
+    switch = {"const": False} if _required(wrapper) else {"type": "boolean"}
+    forms = [switch, _OFF, mapping, *list(values.values())[:1]]
     return {"description": summary(wrapper), "anyOf": forms}
 
 
@@ -121,9 +122,10 @@ def schema() -> Schema:
     }
     definitions, tops, groups = {"schedule": _schedule()}, [], []
     for name, rule in RULES.items():
-        in_group = _object({key: {} for key in ("opt", *_GROUP_KEYS)} | _settings(rule))
+        own: Schema = {key: {} for key in ("opt", *_GROUP_KEYS)} | _settings(rule)
         # Another rule's hyperparameter may be switched off in a group.
-        definitions[name] = in_group | {"description": summary(rule), "additionalProperties": _OFF}
+        foreign = {key: _OFF for other in RULES.values() for key in declared(other)}
+        definitions[name] = _object(foreign | own) | {"description": summary(rule)}
         groups.append(_when("opt", name, {"allOf": [_ref(name)], "required": _required(rule)}))
         heirs = {"items": {"if": {"required": ["opt"]}, "else": _ref(name)}}
         top: Schema = {key: {} for key in shared} | _settings(rule) | {"groups": heirs}

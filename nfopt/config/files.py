@@ -61,6 +61,8 @@ class File:
             is_absent = isinstance(node, dict) and _spelled(key, node) is None
             if is_absent and isinstance(node.get("kwargs"), dict):
                 node, place = node["kwargs"], [*place, "kwargs"]
+            if key in ("beta1", "beta2") and isinstance(node, dict) and _spelled("betas", node):
+                key = "betas"
             key = _spelled(key, node) if isinstance(node, dict) else key
             try:
                 node, place = node[key], [*place, key]
@@ -109,22 +111,32 @@ def _parse_json(text: str) -> Any:
         if comment:
             return "\n" * comment.count("\n")
         if single or (word and word != "null"):  # Numbers too: `words.scalar` reads them.
-            return json.dumps(single[1:-1] if single else word)
+            return '"' + (single[1:-1].replace('"', '\\"') if single else word) + '"'
         return token[0]
 
     def without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         mapping: dict[str, Any] = {}
-        for key, value in pairs:
+        for marked, value in pairs:
+            key, _, line = marked.rpartition("@")
             if key in mapping:
-                found = list(re.finditer(rf"{re.escape(json.dumps(key))}\s*:", cleaned))
-                # Where the key occurs in other objects too, its line is not known.
-                line = cleaned.count("\n", 0, found[1].start()) + 1 if len(found) == 2 else None
-                raise NfoptError(f"Found duplicate key {key!r}. Remove one.", line=line)
+                raise NfoptError(f"Found duplicate key {key!r}. Remove one.", line=int(line))
             mapping[key] = value
         return mapping
 
+    at = 1
+
+    def with_line(token: re.Match[str]) -> str:
+        """Drops a trailing comma, and ends each key in its line."""
+        nonlocal at
+        at += token[0] == "\n"
+        if token[2] is not None:
+            return f'{token[1][:-1]}@{at}"'
+        return "" if token[0] == "," else token[0]
+
     cleaned = _JSON_TOKEN.sub(strict, text)
-    cleaned = re.sub(rf"({_STRING}|\".*)|,(?=\s*+[\]}}])", r"\1", cleaned, flags=re.DOTALL)
+    cleaned = re.sub(
+        rf"({_STRING})((?=\s*+:))?|\".*|,(?=\s*+[\]}}])|\n", with_line, cleaned, flags=re.DOTALL
+    )
     try:
         return (
             json.loads(cleaned, object_pairs_hook=without_duplicates) if cleaned.strip() else None

@@ -69,6 +69,6 @@ def build(params: PyTree, recipe: Recipe, replicated: bool | None = None) -> Opt
     )
     for key, (given, groups) in reversed(recipe.wrappers.items()):
         inner, opt = opt, object.__new__(WRAPPER_SHELLS[WRAPPERS[key]])
-        with located(key, key):
+        with located("", key):
             Wrapped.__init__(opt, inner, given, groups)
     return opt

@@ -152,7 +152,10 @@ def _setting(key: str, value: Any, hyper: Hyper) -> Any:
             return choice
         if hyper.is_text and not (hyper.optional and value.lower() in ("none", "null")):
             return value
-    return _value(key, value)
+    value = _value(key, value)
+    if hyper.kind == "flag" and isinstance(value, int) and value not in (0, 1):
+        raise NfoptError(f"{key} is a flag: give true or false, not {value}.")
+    return value
 
 
 def _value(key: str, value: Any) -> Any:

@@ -13,7 +13,9 @@ from ruamel.yaml import YAML, YAMLError, events
 from nfopt.config.words import DECIMAL_COMMA, MOST_LEVELS, MOST_VALUES, TOO_DEEP
 from nfopt.errors import NfoptError
 
+_CORE = "tag:yaml.org,2002:"
 _DATA_TAGS = ("str", "int", "float", "bool", "null", "seq", "map", "python/tuple")
+_MAY_BE_EMPTY = ("groups", "lr_scales", "kwargs")  # when all their entries are commented out
 _QUOTE = 'Put quotes around a glob that starts with *, as in "*/b".'
 
 
@@ -21,7 +23,7 @@ def parse(text: str) -> Any:
     """Dicts, lists, texts and `None`. Numbers and flags stay text, for `words.scalar`."""
     try:
         return _Reader(YAML(typ="safe", pure=True).parse(text)).document()
-    except (YAMLError, AssertionError) as error:  # It asserts that it knows the %YAML version.
+    except (YAMLError, AssertionError, OverflowError) as error:  # also a bad %YAML or escape
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
         if mark is None or problem is None:
             line = text.count("\n", 0, getattr(error, "position", 0)) + 1
@@ -36,6 +38,15 @@ def parse(text: str) -> Any:
 
 def _error(event: Any, message: str) -> NfoptError:
     return NfoptError(message, line=event.start_mark.line + 1)
+
+
+def _why_empty(key: str) -> str:
+    """YAML would read it as null, and so switch off what was probably meant to be on."""
+    if re.fullmatch(r"\d+([eE][-+]?\d+)?", key):
+        return f"{key} stands alone after a comma. {DECIMAL_COMMA}"
+    if ":" in key:
+        return f"{key!r} has no value. Put a space after its colon."
+    return f"{key!r} has no value. Give it one, indent what belongs to it, or write null."
 
 
 class _Reader:
@@ -64,19 +75,21 @@ class _Reader:
         value, size = self._aliased(event) if isinstance(event, events.AliasEvent) else (None, 1)
         self.count += size
         if self.count > MOST_VALUES:
-            raise _error(
-                event, f"With aliases written out, the file has over {MOST_VALUES:,} values."
-            )
+            raise _error(event, f"The file has over {MOST_VALUES:,} values, counting any aliases.")
         if isinstance(event, events.AliasEvent):
             return value
-        if event.tag and event.tag.removeprefix("tag:yaml.org,2002:") not in _DATA_TAGS:
+        if event.tag and event.tag.removeprefix(_CORE) not in _DATA_TAGS:
             raise _error(event, f"A config holds plain data. Remove the tag {event.tag!r}.")
         self.anchors[event.anchor] = None
         if isinstance(event, events.MappingStartEvent):
             value = self._mapping(depth)
         elif isinstance(event, events.SequenceStartEvent):
             value = [self._value(item, depth + 1) for item in self._until(events.SequenceEndEvent)]
-        elif event.style or event.value not in ("", "~", "null", "Null", "NULL"):
+        elif (
+            event.style
+            or event.tag == f"{_CORE}str"
+            or event.value not in ("", "~", "null", "Null", "NULL")
+        ):
             value = event.value
         self.anchors[event.anchor] = value, self.count - before
         return value
@@ -96,9 +109,11 @@ class _Reader:
                 raise _error(event, "A key must be plain text.")
             if key in own:
                 raise _error(event, f"Found duplicate key {key!r}. Remove one.")
-            own[key] = self._value(next(self.stream), depth + 1)
-            if own[key] is None and re.fullmatch(r"\d+([eE][-+]?\d+)?", key):
-                raise _error(event, f"{key} stands alone after a comma. {DECIMAL_COMMA}")
+            first = next(self.stream)
+            is_empty = getattr(first, "value", None) == "" and not (first.style or first.tag)
+            if is_empty and key not in _MAY_BE_EMPTY:
+                raise _error(event, _why_empty(key))
+            own[key] = self._value(first, depth + 1)
             if key == "<<":
                 own[key] = own[key] if isinstance(own[key], list) else [own[key]]
                 if not all(isinstance(source, dict) for source in own[key]):

@@ -9,8 +9,7 @@ from nfopt.arrays.trees import count_bytes
 from nfopt.engine.layout import Layout
 from nfopt.hypers import is_schedule
 from nfopt.plan.parts import Group, Layer
-from nfopt.rules.optax_names import OptaxSchedule
-from nfopt.schedules import BuiltinSchedule
+from nfopt.schedules import NamedSchedule
 
 MOST_PATHS = 12
 
@@ -69,7 +68,7 @@ def settings(values: Mapping[str, Any]) -> str:
 
 
 def _show(value: Any) -> str:
-    if is_schedule(value) and not isinstance(value, BuiltinSchedule | OptaxSchedule):
+    if is_schedule(value) and not isinstance(value, NamedSchedule):
         return getattr(value, "__name__", type(value).__name__)
     return f"{value:g}" if isinstance(value, float) else str(value)
 

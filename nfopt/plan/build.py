@@ -253,5 +253,5 @@ def _scales(lr_scales: Any, groups: Sequence[Group]) -> dict[str, Any]:
                 group = group_of[path]
                 if group.rule and group.hypers.get("lr") is None:
                     raise NfoptError(f"{glob!r} picks {path!r}, whose rule has no lr to scale.")
-                scales[path] = scales.get(path, 1) * factor
+                scales[path] = scales.get(path, 1.0) * factor
     return scales

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from nfopt.errors import NfoptError
 from nfopt.hypers import is_number
@@ -78,6 +80,10 @@ def as_data(value: Any) -> Any:
         return {"schedule": value.name, **as_data(value.arguments)}
     if type(value) in SCHEDULES.values():
         return {"schedule": type(value).__name__, **as_data(vars(value))}
+    if isinstance(value, np.dtype | type(jnp.float32)) or (
+        isinstance(value, type) and issubclass(value, np.generic)
+    ):
+        return np.dtype(value).name
     if hasattr(value, "item") and not isinstance(value, jax.core.Tracer | type):
         return (
             value.item() if is_number(value) or (value.shape, value.dtype) == ((), bool) else value

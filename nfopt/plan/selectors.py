@@ -20,6 +20,8 @@ def check(group: Mapping[str, Any]) -> None:
     for key in (key for key in SELECTORS if key in group):
         with located("", key):
             if key in ("match", "regex"):
+                if not _listed(group[key]):
+                    raise NfoptError(f"{key}=[] picks nothing. Give it a pattern.")
                 for pattern in _listed(group[key]):
                     if key == "regex" or not isinstance(pattern, str):  # Any text is a glob.
                         _compile(pattern, key)

@@ -8,7 +8,8 @@ from typing import Any
 import jax
 
 from nfopt.errors import NfoptError, suggest
-from nfopt.schedules import Schedule
+from nfopt.hypers import Hyper
+from nfopt.schedules import NamedSchedule
 
 Factories = dict[str, Callable[..., Any]]
 
@@ -55,7 +56,7 @@ def find(what: str, name: str, known: Factories) -> str:
     return key
 
 
-class OptaxSchedule(Schedule):
+class OptaxSchedule(NamedSchedule):
     """One of optax's schedules, which remembers how it was spelled."""
 
     def __init__(self, name: str, arguments: Mapping[str, Any]) -> None:
@@ -64,10 +65,16 @@ class OptaxSchedule(Schedule):
         for key in self.arguments:
             if key not in known:
                 raise NfoptError(f"Unknown key {key!r} for {self.name}. {suggest(key, known)}")
+            if isinstance(known[key].default, bool):
+                Hyper(kind="flag").check(key, self.arguments[key])
         try:
             jax.eval_shape(self.__call__, 0)
         except Exception as error:  # optax raises several kinds for a bad argument
             raise NfoptError(f"{self.name} refuses its arguments: {error}") from error
+
+    def _levels(self) -> dict[str, Any]:
+        given = self.arguments.items()
+        return {name: x for name, x in given if name.endswith("value") and x is not None}
 
     def __call__(self, itr: Any) -> jax.Array:
         return _schedules()[self.name](**self.arguments)(itr)

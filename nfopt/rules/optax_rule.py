@@ -49,8 +49,11 @@ class OptaxRule(JointRule):
     def init_all(self, params: Arrays, keys: Mapping[str, Keys]) -> JointState:
         name, tree = type(self).__name__, _nested(params, keys)
         for key, value in self.values.items():
-            if key.endswith("mask") and any(isinstance(x, str) for x in jax.tree.leaves(value)):
-                raise NfoptError(f"{key} takes no globs, got {value!r}. Use groups instead.")
+            is_text = any(isinstance(x, str) for x in jax.tree.leaves(value))
+            if key.endswith("mask") and (is_text or isinstance(value, bool)):
+                raise NfoptError(
+                    f"{key} takes no globs or flags, got {value!r}. Use groups instead."
+                )
         varying = {k: x for k, x in sorted(self.values.items()) if isinstance(x, jax.core.Tracer)}
         with self._refusals():
             state = self._transformation(params).init(tree)

@@ -32,7 +32,7 @@ class Sketch:
         track_error: Also keeps the exact buffers, so that `metrics` can report the error.
     """
 
-    size: float = hyper(within="(0, inf)")
+    size: float = hyper(within="(0, 64]")
     depth: int = hyper(3, "[1, 64]")
     buffers: tuple[str, ...] | None = None
     clean_every: int | None = hyper(None, "[1, inf)")
@@ -51,6 +51,8 @@ class Sketch:
         names = given.get("buffers")
         if names is not None:
             given["buffers"] = tuple(names) if isinstance(names, list | tuple) else (names,)
+            if not all(isinstance(name, str) for name in given["buffers"]):
+                raise NfoptError(f"buffers takes names, such as exp_avg_sq; got {names!r}.")
             if not given["buffers"]:
                 raise NfoptError("buffers is empty. Name some, or leave it out to sketch all.")
         return cls(**hypers.evaluate(cls, hypers.with_defaults(cls, given), 0))
