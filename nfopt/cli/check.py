@@ -71,7 +71,7 @@ def _try_a_step(opt: Optimizer) -> None:
 
 
 def _without_model(recipe: Recipe) -> Optimizer:
-    """The optimizer of a model that has one stand-in for each group, of a rank that its rule takes."""
+    """For a model that has one stand-in for each group, of a rank that its rule takes."""
     if recipe.lr_scales is not None:
         with located("lr_scales", "lr_scales"):
             check_factors(recipe.lr_scales)
