@@ -71,8 +71,6 @@ class Hyper:
             if not (is_number(value) and isinstance(value, Real) and value % 1 == 0):
                 raise NfoptError(f"{name} must be a whole number in {self.within}, got {value!r}.")
             self.check_number(name, value)
-            if abs(as_float(value)) >= 2**31:
-                raise NfoptError(f"{name} must be below 2^31, got {value}.")
         elif is_schedule(value):
             self._check_schedule(name, value)
         elif self.kind == "number" or is_number(value):
@@ -222,6 +220,8 @@ def check_all(cls: type, given: Hypers, other_keys: Collection[str] = ()) -> dic
                     f"Unknown key {name!r} (set to {value!r}) for {cls.__name__}. {hint}"
                 )
             known[name].check(name, value)
+            if known[name].kind == "whole" and abs(value or 0) >= 2**31:  # Counts are int32.
+                raise NfoptError(f"{name} must be below 2^31, got {value}.")
     return given
 
 
