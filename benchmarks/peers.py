@@ -69,10 +69,11 @@ def check_agreement(
         for module, arrays in start.items():
             for name, before in arrays.items():
                 got, expected = np.array(ours.params[module][name]), np.array(theirs[module][name])
-                error = np.abs(got - expected).max() / np.abs(expected - np.asarray(before)).max()
-                if not error <= tolerance:
+                error, moved = np.abs(got - expected).max(), np.abs(expected - before).max()
+                if not error <= tolerance * moved:
                     raise SystemExit(
-                        f"{title}: nfopt and {other_name} differ by {error:.1e} in {module}/{name}"
+                        f"{title}: nfopt and {other_name} differ by {error:.1e} in "
+                        f"{module}/{name}, which moved by {moved:.1e}"
                     )
 
 
