@@ -173,7 +173,8 @@ def plot(results: list[Result], path: Path) -> None:
     for model, axes in zip(models, panels, strict=True):
         own = against_optax(results, model)
         low, median, high = np.array([r.ratio("optax", "nfopt") for r in own]).reshape(-1, 3).T
-        axes.barh([r.row.title for r in own], median, xerr=np.stack([median - low, high - median]))
+        errors = [list(median - low), list(high - median)]
+        axes.barh([r.row.title for r in own], median, xerr=errors)
         axes.axvline(1, color="black", linewidth=1)
         axes.set(title=model, xlabel="speed-up over optax")
     panels[0].invert_yaxis()
