@@ -49,11 +49,9 @@ def _valid(path: str, alone: bool) -> str:
 
 
 def _warn_of_stray_dashes(groups: list[dict[str, Any]]) -> None:
+    picking = set(selectors.SELECTORS)
     for index, (group, after) in enumerate(itertools.pairwise(groups)):
-        if group.keys() <= {*selectors.SELECTORS} and not after.keys() & {
-            "name",
-            *selectors.SELECTORS,
-        }:
+        if group.keys() <= picking and not after.keys() & {"name", *picking}:
             warnings.warn(
                 f"Group {group_name(group, index)!r} only picks, and the next takes all that is "
                 "left. If they are meant as one, remove the dash between them; if not, name them.",
