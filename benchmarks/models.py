@@ -22,11 +22,12 @@ def conv_and_norm(name: str, size: int, inputs: int, outputs: int) -> Shapes:
     return {f"{name}/conv": {"w": (size, size, inputs, outputs)}, f"{name}/norm": norm(outputs)}
 
 
-def resnet50() -> Shapes:
+def resnet50(base: int = 64, depths: tuple[int, ...] = (3, 4, 6, 3)) -> Shapes:
     """ResNet-50 for ImageNet: 161 arrays, 25.6M parameters."""
-    shapes = conv_and_norm("stem", 7, 3, 64)
-    inputs = 64
-    for stage, (depth, width) in enumerate([(3, 64), (4, 128), (6, 256), (3, 512)]):
+    shapes = conv_and_norm("stem", 7, 3, base)
+    inputs = base
+    for stage, depth in enumerate(depths):
+        width = base * 2**stage
         for block in range(depth):
             name = f"stage_{stage}/block_{block}"
             if block == 0:
@@ -38,15 +39,14 @@ def resnet50() -> Shapes:
     return shapes | {"head": linear(inputs, 1000)}
 
 
-def gpt() -> Shapes:
+def gpt(width: int = 768, layers: int = 6, words: int = 50257) -> Shapes:
     """GPT-2 with 6 layers of width 768 and a tied output: 76 arrays, 81.9M parameters."""
-    width = 768
     shapes: Shapes = {
-        "tokens": {"embeddings": (50257, width)},
+        "tokens": {"embeddings": (words, width)},
         "positions": {"embeddings": (1024, width)},
         "final_norm": norm(width),
     }
-    for layer in range(6):
+    for layer in range(layers):
         shapes |= {
             f"layer_{layer}/attention/norm": norm(width),
             f"layer_{layer}/attention/qkv": linear(width, 3 * width),
@@ -64,6 +64,14 @@ def tiny() -> Shapes:
 
 
 MODELS: dict[str, Callable[[], Shapes]] = {"resnet50": resnet50, "gpt": gpt, "tiny": tiny}
+
+
+def abstract(shapes: Shapes) -> Params:
+    """Float32 arrays of these shapes, without any memory."""
+    return {
+        module: {name: jax.ShapeDtypeStruct(shape, np.float32) for name, shape in arrays.items()}
+        for module, arrays in shapes.items()
+    }
 
 
 def random_arrays(shapes: Shapes, seed: int, std: float) -> Params:

@@ -4,8 +4,8 @@ import argparse
 import os
 import platform
 import re
+import sys
 from collections.abc import Collection, Iterable
-from importlib.metadata import version
 from pathlib import Path
 
 import jax
@@ -44,8 +44,16 @@ def describe_machine() -> str:
         name = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         hardware = f"{name[1] if name else platform.machine()}, {cores} cores"
-    packages = ", ".join(f"{name} {version(name)}" for name in ("nfopt", "jax", "optax"))
-    return f"{hardware}; {platform.system()}, Python {platform.python_version()}, {packages}."
+    return f"{hardware}; {platform.system()}, Python {platform.python_version()}, {versions()}."
+
+
+def versions() -> str:
+    loaded = filter(None, map(sys.modules.get, ("nfopt", "jax", "optax", "torch")))
+    return ", ".join(f"{module.__name__} {module.__version__}" for module in loaded)
+
+
+def judged(text: str, met: bool) -> str:
+    return text if met else f"**{text}**"
 
 
 def print_cells(cells: Iterable[str]) -> None:

@@ -13,8 +13,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from models import MODELS, Params, params_and_grads
-from peers import CHECKED_STEPS, check_agreement
-from report import MODELS_WITH_TARGETS, describe_machine, print_cells, print_header, timing_parser
+from report import (
+    MODELS_WITH_TARGETS,
+    describe_machine,
+    judged,
+    print_cells,
+    print_header,
+    timing_parser,
+)
 from rows import ROWS, Row
 from timing import Peer, Spread, take_turns
 from torch_peer import TorchPeer, torch_device
@@ -54,10 +60,6 @@ class Result:
             return ""
         ms = 1000 * np.median(self.seconds[peer])
         return f"{ms:.0f}" if ms >= 10 else f"{ms:.2g}"
-
-
-def judged(text: str, met: bool) -> str:
-    return text if met else f"**{text}**"
 
 
 def over_optax(r: Result) -> str:
@@ -111,10 +113,13 @@ def size_of(tree: object) -> int:
 
 
 def least_bytes(row: Row, params: Params, states: object) -> float:
-    """The params and states read and written, and the gradients read: twice, for a global norm."""
+    """The params and states read and written, and the gradients read: twice, to clip or check."""
     size = size_of(params)
     idle = size * (1 - 1 / row.period) if "lookahead" in row.config else 0  # the slow weights
-    return 2 * (size + size_of(states) - idle) + size * (2 if "clip_norm" in row.config else 1)
+    if "accumulate" in row.config:  # Between updates, only the mean changes.
+        idle = size_of(states) * (1 - 1 / row.period)
+    reads = 2 if row.config.keys() & {"clip_norm", "skip_nonfinite"} else 1
+    return 2 * (size + size_of(states) - idle) + size * reads
 
 
 def measure(row: Row, model: str, params: Params, grads: Params, rounds: int) -> list[Result]:
@@ -126,14 +131,11 @@ def measure(row: Row, model: str, params: Params, grads: Params, rounds: int) ->
         peers["optax"] = row.theirs(params, grads)
     if row.torch and torch_device():
         peers["PyTorch"] = TorchPeer(row.torch, params, grads)
-    ours, others = peers["nfopt"], {name: x for name, x in peers.items() if name != "nfopt"}
-    steps = max(CHECKED_STEPS, row.period if row.equivalent else 0)
-    is_coarse = row.rounds_products and jax.default_backend() != "cpu"
-    check_agreement(row.title, params, ours, others, steps, 0.1 if is_coarse else row.tolerance)
+    row.check(params, peers)
 
     *times, streaming = take_turns([*peers.values(), stream()], rounds, True, row.period)
     seconds, bandwidth = dict(zip(peers, times, strict=True)), 3 * STREAM_BYTES / streaming
-    seconds["limit"] = least_bytes(row, params, ours.states) / bandwidth
+    seconds["limit"] = least_bytes(row, params, peers["nfopt"].states) / bandwidth
 
     def result(name: str, own: str) -> Result:
         pair = {"nfopt": peers[own]} | ({"optax": peers["optax"]} if row.equivalent else {})

@@ -3,6 +3,8 @@
 Peers run in turns and are compared round by round, so a slow spell hits them all alike.
 """
 
+import abc
+import functools
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -15,32 +17,83 @@ import numpy as np
 TURN_SECONDS = 0.1  # a turn repeats a quick step until it lasts about this long
 ROUND_SECONDS = 1.0  # where rounds take longer on average, there are fewer
 LEAST_ROUNDS = 3
+STALL_SIZE, STALL_PRODUCTS = 8192, 12  # a unit of other work: about 15 ms on an H100
 
+Init = Callable[[Any], Any]  # params -> states
 Update = Callable[[Any, Any, Any], tuple[Any, Any]]  # (params, grads, states) -> (params, states)
 
 
-class Peer:
+def lower(update: Update, params: Any, grads: Any, states: Any) -> jax.stages.Lowered:
+    return jax.jit(update, donate_argnums=(0, 2)).lower(params, grads, states)
+
+
+class Runner(abc.ABC):
+    """Steps that are queued on a device, and then waited for."""
+
+    @abc.abstractmethod
+    def launch(self, steps: int) -> None: ...
+
+    @abc.abstractmethod
+    def wait(self) -> None: ...
+
+    def run(self, steps: int) -> float:
+        """Makes this many steps, and returns the seconds that each took."""
+        start = time.perf_counter()
+        self.launch(steps)
+        self.wait()
+        return (time.perf_counter() - start) / steps
+
+    def stall(self, units: int) -> Any:
+        """Queues other work. The result has `is_ready()` and `block_until_ready()`."""
+        return [_stall(_stall_input()) for _ in range(units)][-1]
+
+    def run_queued(self, steps: int, units: int) -> float:
+        """The seconds of each step on the device alone, or NaN if the host cannot run ahead.
+
+        The steps are queued behind other work, as a training loop's are behind the model's.
+        """
+        other_work = self.stall(units)
+        self.launch(steps)
+        was_ahead = not other_work.is_ready()
+        other_work.block_until_ready()
+        start = time.perf_counter()
+        self.wait()
+        return (time.perf_counter() - start) / steps if was_ahead else math.nan
+
+
+@functools.cache
+def _stall_input() -> jax.Array:
+    return jnp.eye(STALL_SIZE if jax.default_backend() != "cpu" else 8, dtype=jnp.bfloat16)
+
+
+@jax.jit
+def _stall(x: jax.Array) -> jax.Array:
+    return functools.reduce(jnp.matmul, [x] * STALL_PRODUCTS).max()
+
+
+class Peer(Runner):
     """One update, compiled with its params and states donated, and the arrays it works on."""
 
-    def __init__(self, init: Callable[[Any], Any], update: Update, params: Any, grads: Any) -> None:
+    def __init__(self, init: Init, update: Update, params: Any, grads: Any) -> None:
+        """`update` may have been compiled already."""
         self.params = jax.tree.map(jnp.copy, params)
         self.grads = grads
         self.states = jax.block_until_ready(init(self.params))
-
-        jax.clear_caches()  # so that no peer gains from what an earlier one traced
-        start = time.perf_counter()
-        jitted = jax.jit(update, donate_argnums=(0, 2))
-        self.compiled = jitted.lower(self.params, grads, self.states).compile()
-        self.compile_seconds = time.perf_counter() - start
+        self.compiled: Any = update
+        if not isinstance(update, jax.stages.Compiled):
+            jax.clear_caches()  # so that no peer gains from what an earlier one traced
+            start = time.perf_counter()
+            self.compiled = lower(update, self.params, grads, self.states).compile()
+            self.compile_seconds = time.perf_counter() - start
         self.temp_bytes: int = self.compiled.memory_analysis().temp_size_in_bytes
 
-    def run(self, steps: int) -> float:
-        """Makes this many updates, and returns the seconds that each took."""
-        start = time.perf_counter()
+    def launch(self, steps: int) -> None:
         for _ in range(steps):
             self.params, self.states = self.compiled(self.params, self.grads, self.states)
-        jax.block_until_ready((self.params, self.states))
-        return (time.perf_counter() - start) / steps
+
+    def wait(self) -> None:
+        # A program's results are all ready at once.
+        jax.block_until_ready(jax.tree.leaves(self.params)[-1])
 
 
 class Spread(NamedTuple):

@@ -1,13 +1,14 @@
 """PyTorch's fused or foreach optimizers as peers, on the kind of device that JAX uses."""
 
 import importlib.util
-import time
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any
 
 import jax
 import numpy as np
 from models import Params
+from timing import STALL_PRODUCTS, STALL_SIZE, Runner
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ def torch_device() -> str | None:
     return "cpu" if backend == "cpu" else "cuda" if torch.cuda.is_available() else None
 
 
-class TorchPeer:
+class TorchPeer(Runner):
     """Has the members of `timing.Peer` that timing and the check of agreement use."""
 
     def __init__(self, spec: Torch, params: Params, grads: Params) -> None:
@@ -50,14 +51,26 @@ class TorchPeer:
     def params(self) -> Params:
         return jax.tree.map(lambda tensor: tensor.cpu().numpy(), self.tree)
 
-    def run(self, steps: int) -> float:
+    def launch(self, steps: int) -> None:
         import torch
 
-        start = time.perf_counter()
         for _ in range(steps):
             if self.spec.clip_norm:
                 torch.nn.utils.clip_grad_norm_(self.tensors, self.spec.clip_norm, foreach=True)
             self.optimizer.step()
+
+    def wait(self) -> None:
+        import torch
+
         if self.device == "cuda":
             torch.cuda.synchronize()
-        return (time.perf_counter() - start) / steps
+
+    def stall(self, units: int) -> Any:
+        import torch
+
+        x = torch.eye(STALL_SIZE, dtype=torch.bfloat16, device=self.device)
+        for _ in range(units * STALL_PRODUCTS):
+            x @ x
+        done = torch.cuda.Event()
+        done.record()
+        return SimpleNamespace(is_ready=done.query, block_until_ready=done.synchronize)

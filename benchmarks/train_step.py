@@ -7,21 +7,18 @@ import argparse
 import functools
 import math
 import sys
-import time
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 import optax
+from loops import Task, with_nfopt, with_optax
 from models import Params
 from peers import check_agreement
 from report import count, describe_machine, print_cells, print_header
-from rows import ROWS, Row
+from rows import ROWS
 from timing import Spread, take_turns
-
-import nfopt
 
 sys.path.append(str(Path(__file__).parent.parent / "examples"))
 
@@ -35,16 +32,8 @@ The models are the examples', as they are and widened, so that the update is a l
 step. The speed-up is the median over at most {rounds} rounds, with its quartiles."""
 
 
-class Task(NamedTuple):
-    loss: Callable[[Params, Any, Any], jax.Array]
-    params: Params
-    batch: Any
-    row: Row
-
-
 def conv_task(widen: int) -> Task:
-    convnet.STEM_WIDTH, convnet.BLOCK_WIDTHS = 16 * widen, (32 * widen, 64 * widen)
-    net, rng = convnet.convnet(10), np.random.default_rng(0)
+    net, rng = convnet.convnet(10, widen), np.random.default_rng(0)
     batch = rng.standard_normal((48 if widen == 1 else 8, 8, 8, 1), np.float32)
 
     def loss(params: Params, key: Any, batch: Any) -> jax.Array:
@@ -69,48 +58,6 @@ TASKS = {
     "transformer": functools.partial(transformer_task, 1),
     "transformer, wide": functools.partial(transformer_task, 8),
 }
-
-
-class Loop:
-    """Steps on one batch from the host. `step(state, batch)` returns the state and the loss."""
-
-    def __init__(self, step: Any, state: Any, batch: Any, gather: Callable[[Any], Any]) -> None:
-        self.step, self.state, self.batch, self.gather = step, state, batch, gather
-
-    @property
-    def params(self) -> Params:
-        return self.gather(self.state)[0]
-
-    def run(self, steps: int) -> float:
-        start = time.perf_counter()
-        for index in range(steps):
-            self.state, loss = self.step(self.state, self.batch)
-            if index % 8 == 7:  # Simulated devices deadlock on a long queue.
-                jax.block_until_ready(loss)
-        jax.block_until_ready(self.state)
-        return (time.perf_counter() - start) / steps
-
-
-def with_nfopt(task: Task, devices: int | None) -> Loop:
-    opt = nfopt.from_config(task.params, task.row.config)
-    step = nfopt.make_train_step(task.loss, opt, devices=devices)
-    return Loop(step, step.init(jax.random.key(0), task.params), task.batch, step.gather)
-
-
-def with_optax(task: Task, devices: int | None) -> Loop:
-    def step(state: Any, batch: Any) -> Any:
-        loss, grads = jax.value_and_grad(task.loss)(state[0], None, batch)
-        if devices:
-            loss, grads = jax.lax.pmean((loss, grads), "devices")
-        return task.row.optax_step(state[0], grads, state[1]), loss
-
-    state = (task.params, task.row.equivalent.init(task.params))
-    if not devices:
-        state = jax.tree.map(lambda x: x.copy(), state)
-        return Loop(jax.jit(step, donate_argnums=0), state, task.batch, lambda state: state)
-    batch = jax.tree.map(lambda x: x.reshape(devices, -1, *x.shape[1:]), task.batch)
-    state = nfopt.broadcast(state, jax.local_devices()[:devices])
-    return Loop(jax.pmap(step, "devices", donate_argnums=0), state, batch, nfopt.gather)
 
 
 def main() -> None:

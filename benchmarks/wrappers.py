@@ -15,9 +15,10 @@ import optax
 from models import MODELS, Params, params_and_grads
 from peers import ADAMW, Pair, with_lookahead
 from report import describe_machine, print_cells, print_header, timing_parser, verdict
+from rows import NEVER
+from rows import ROWS as UPDATES
 from timing import Spread, take_turns
 
-NEVER = 1_000_000_000  # a k that no run reaches
 CHECKED_K = 2  # a k that the agreement check passes
 MAX_IDLE_SHARE = 0.5
 
@@ -51,14 +52,7 @@ def no_slower(title: str, ours: np.ndarray, theirs: np.ndarray) -> Line:
 
 def with_accumulate(k: int) -> Pair:
     config = ADAMW.config | {"accumulate": k}
-    return Pair("Accumulate", config, optax.MultiSteps(ADAMW.equivalent, k))
-
-
-WITH_SKIP = Pair(
-    "SkipNonFinite",
-    ADAMW.config | {"skip_nonfinite": True},
-    optax.apply_if_finite(ADAMW.equivalent, max_consecutive_errors=NEVER),
-)
+    return Pair("Accumulate", config, lambda: optax.MultiSteps(ADAMW.equivalent, k))
 
 
 def check_unmoved(what: str, start: Params, *copies: Params) -> None:
@@ -80,7 +74,7 @@ def lookahead(params: Params, grads: Params, rounds: int) -> list[Line]:
 
 
 def skip(params: Params, grads: Params, rounds: int) -> list[Line]:
-    peers = [*ADAMW.checked_peers(params, grads), *WITH_SKIP.checked_peers(params, grads)]
+    peers = [*ADAMW.checked_peers(params, grads), *UPDATES["skip"].checked_peers(params, grads)]
     plain, guarded = np.split(1000 * take_turns(peers, rounds), 2)
     return [
         Line("Plain step, ms", *plain),

@@ -54,13 +54,13 @@ class Block(hk.Module):
         return shortcut + ALPHA * hk.get_parameter("skip_gain", (), init=jnp.zeros) * branch
 
 
-def convnet(num_classes: int) -> hk.Transformed:
+def convnet(num_classes: int, widen: int = 1) -> hk.Transformed:
     """Returns `init(key, images)` and `apply(params, images) -> logits`, for any NHWC images."""
 
     def forward(images: jax.Array) -> jax.Array:
-        x = StandardizedConv(STEM_WIDTH, 3, name="stem")(images)
+        x = StandardizedConv(widen * STEM_WIDTH, 3, name="stem")(images)
         for index, width in enumerate(BLOCK_WIDTHS):
-            x = Block(width, name=f"block_{index}")(x)
+            x = Block(widen * width, name=f"block_{index}")(x)
         return hk.Linear(num_classes, name="head")(activation(x).mean((1, 2)))
 
     return hk.without_apply_rng(hk.transform(forward))

@@ -1,6 +1,9 @@
 """Every test sees eight simulated CPU devices, unless the machine has accelerators."""
 
+import importlib.util
 import os
+import shutil
+from unittest import mock
 
 import jax
 import pytest
@@ -11,6 +14,10 @@ from nfopt.rules.registry import RULES
 collect_ignore = ["lion.py", "installed.py"]  # They stand for users' code.
 
 jax.config.update("jax_num_cpu_devices", 8)
+
+# Without a GPU, the CUDA plugin only loads, as a compiler, if JAX is told to run on the CPU.
+if importlib.util.find_spec("jax_cuda13_plugin") and not shutil.which("nvidia-smi"):
+    jax.config.update("jax_platforms", os.environ.setdefault("JAX_PLATFORMS", "cpu"))
 
 # Most of the suite's time goes into compiling tiny programs, and with these flags that takes half
 # as long. Tests of temporary memory, and the main example, compile as users do.
@@ -50,6 +57,19 @@ def usual_compiler(monkeypatch):
         return {}
     monkeypatch.delenv("XLA_FLAGS")
     return {"xla_cpu_use_fusion_emitters": True, "xla_backend_optimization_level": 3}
+
+
+@pytest.fixture
+def forms():
+    """What is traced under `forms("cuda")` or `forms("default")` takes the forms of that name."""
+
+    def of(platform):
+        def choose(*args, **by_platform):
+            return by_platform.get(platform, by_platform["default"])(*args)
+
+        return mock.patch("jax.lax.platform_dependent", choose)
+
+    return of
 
 
 @pytest.fixture

@@ -6,8 +6,8 @@ the count t, and returns the new parameter.
 
 import math
 
+import jax
 import numpy as np
-import tree
 
 
 def norm(x):
@@ -120,18 +120,28 @@ def train(params, gradients, config_of):
     """
 
     def train_one(keys, p, *grads):
-        hypers = dict(config_of("/".join(map(str, keys))))
+        hypers = dict(config_of(path_of(keys)))
         rule, buffers, p = RULES[hypers.pop("opt")], {}, np.asarray(p, np.float64)
         for itr, g in enumerate(grads):
             now = {name: x(itr) if callable(x) else x for name, x in hypers.items()}
             p = rule(p, np.asarray(g, np.float64), buffers, itr + 1, **now)
         return p, {"step": len(grads), **buffers}
 
-    results = tree.map_structure_with_path(train_one, params, *gradients)
+    results = jax.tree.map_with_path(train_one, params, *gradients)
     return (
-        tree.map_structure_up_to(params, lambda result: result[0], results),
-        tree.map_structure_up_to(params, lambda result: result[1], results),
+        jax.tree.map(lambda _, result: result[0], params, results),
+        jax.tree.map(lambda _, result: result[1], params, results),
     )
+
+
+def path_of(keys):
+    return jax.tree_util.keystr(keys, simple=True, separator="/")
+
+
+def by_keys(tree):
+    """The leaves, `None` included, by their keys in any kind of container."""
+    leaves = jax.tree.leaves_with_path(tree, is_leaf=lambda x: x is None)
+    return {tuple(path_of([key]) for key in keys): leaf for keys, leaf in leaves}
 
 
 def warmup_cosine_decay(itr, start_val, min_val, max_val, num_steps, warmup_steps):
@@ -172,7 +182,7 @@ SCHEDULES = {
 
 def assert_close(got, want, *, atol, rtol=0.0):
     """Both trees have the same paths and shapes, and finite values that agree."""
-    got, want = dict(tree.flatten_with_path(got)), dict(tree.flatten_with_path(want))
+    got, want = by_keys(got), by_keys(want)
     assert got.keys() == want.keys()
     for path in want:
         np.testing.assert_allclose(

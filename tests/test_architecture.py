@@ -9,8 +9,8 @@ import nfopt
 PACKAGE = Path(nfopt.__file__).parent
 # From the bottom up. A part may import only those before it.
 PARTS = [
-    *("errors", "arrays", "schedules", "hypers", "rules", "storage", "wrappers", "plan", "engine"),
-    *("optimizers", "interop", "autodiff", "train", "checkpoints", "config"),
+    *("errors", "arrays", "backend", "schedules", "hypers", "rules", "storage", "wrappers"),
+    *("plan", "engine", "optimizers", "interop", "autodiff", "train", "checkpoints", "config"),
     *("__init__", "cli", "__main__"),
 ]
 

@@ -1,17 +1,24 @@
-"""The benchmarks compare like with like, and judge their figures rightly. Nothing is timed."""
+"""The benchmarks compare like with like, and judge their figures rightly. No time is judged."""
 
 import dataclasses
+import json
 import math
+import subprocess
+import sys
 
 import jax
 import numpy as np
 import pytest
-from test_examples import import_from
+from test_examples import ROOT, import_from
+
+from nfopt.rules.registry import RULES
+from nfopt.wrappers import WRAPPERS
 
 models = import_from("benchmarks", "models")
 benchmark = import_from("benchmarks", "step")
 wrappers = import_from("benchmarks", "wrappers")
 label_noise = import_from("benchmarks", "sam_label_noise")
+on_device = import_from("benchmarks", "on_device")
 train_step = import_from("benchmarks", "train_step")
 
 
@@ -44,8 +51,46 @@ def given_times(*ms):
 def test_benchmark_row_agrees_with_optax(monkeypatch, small_model, name):
     monkeypatch.setattr(benchmark, "take_turns", given_times(2, 3, 5, 1))
     (result,) = benchmark.measure(benchmark.ROWS[name], "gpt", *small_model, rounds=1)
-    met = benchmark.ROWS[name].min_speedup <= 1.5
-    assert benchmark.over_optax(result) == benchmark.judged("1.50 (1.50 to 1.50)", met)
+    is_missed = name in ("sgd", "agc", "fromage", "clip")  # Their targets are 2.5 and more.
+    assert benchmark.over_optax(result) == (
+        "**1.50 (1.50 to 1.50)**" if is_missed else "1.50 (1.50 to 1.50)"
+    )
+
+
+@pytest.mark.parametrize("name", benchmark.ROWS)
+def test_every_row_lowers_for_a_tpu(small_model, name):
+    init, step = benchmark.ROWS[name].updates(small_model[0])["nfopt"]
+    args = (*small_model, jax.eval_shape(init, small_model[0]))
+    exported = jax.export.export(jax.jit(step), platforms=["tpu"])(*args)
+    assert [x.shape for x in exported.out_avals] == [x.shape for x in jax.tree.leaves(args[::2])]
+
+
+def test_the_quick_run_on_a_device_writes_its_checks_and_times(monkeypatch, tmp_path):
+    monkeypatch.setattr(benchmark, "STREAM_BYTES", 2**10)
+    assert on_device.main([str(tmp_path / "results.json"), "--quick"]) == 0
+    results = json.loads((tmp_path / "results.json").read_text())
+    passed = {check["name"] for check in results["checks"] if check["passed"]}
+    assert passed >= {*RULES, *WRAPPERS, "bfloat16 state", "int8 state", "sparse rows", "sketch"}
+    timed = results["train_steps"] + results["updates"]
+    assert [set(x["ms"]) - {"PyTorch"} for x in timed] == [{"nfopt", "optax"}] * 4
+
+
+def test_a_check_on_a_device_fails_for_a_wrong_rule(monkeypatch):
+    monkeypatch.setattr("nfopt.rules.adam.bias_correction", lambda beta, t: 1 - beta ** (t + 1))
+    check = on_device.CHECKS["AdamW"]
+    assert check.error() > 100 * check.tolerance
+
+
+def test_the_run_on_a_device_needs_no_peer():
+    hidden = dict.fromkeys(["optax", "torch", "haiku", "tree", "ruamel"])
+    code = (
+        f"import sys; sys.modules.update({hidden}); import on_device, models;"
+        "print(*on_device.ROWS['clip'].updates(models.abstract(models.gpt())))"
+    )
+    found = subprocess.check_output(
+        [sys.executable, "-c", code], cwd=ROOT / "benchmarks", text=True
+    )
+    assert found.split() == ["nfopt"]
 
 
 def test_the_table_has_the_limit_packed_states_and_a_chart(monkeypatch, small_model, tmp_path):

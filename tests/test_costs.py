@@ -95,14 +95,7 @@ def test_a_train_step_reduces_all_its_gradients_together(where):
         mesh = jax.sharding.Mesh(jax.devices()[:2], ("data",))
         on = {"devices": 2} if where == "pmap" else {"mesh": mesh, "shard_states": where == "zero"}
         step = nfopt.make_train_step(loss, opt, **on)
-        state, launcher = step.init(jax.random.key(0), params), step._launcher
-        if where == "pmap":
-            lowered = launcher._compiled.lower(state, np.ones((2, 2, 8), np.float32), None)
-        else:
-            leaves, treedef = jax.tree.flatten(state)
-            compiled = launcher._compiled(treedef, tuple(x.sharding for x in leaves))
-            with jax.set_mesh(mesh):
-                lowered = compiled.lower(state, np.ones((4, 8), np.float32), None)
+        lowered = step.lower(step.abstract(params), np.ones((4, 8), np.float32))
         found = operations(lowered.compile().as_text())
         return {name: n for name, n in found.items() if name.startswith(("all-", "collective"))}
 

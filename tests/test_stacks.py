@@ -84,7 +84,13 @@ def gradients(params, target, without):
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize("seed", range(STACKS))
 @pytest.mark.filterwarnings("ignore:.* is outside SAM")
-def test_a_random_stack_agrees_with_the_numpy_loop(seed):
+@pytest.mark.parametrize("platform", ["default", "cuda"])
+def test_a_random_stack_agrees_with_the_numpy_loop(seed, platform, forms):
+    with forms(platform):
+        check_random_stack(seed)
+
+
+def check_random_stack(seed):
     rng = np.random.default_rng(seed)
     params, wrappers = draw_tree(rng), draw_wrappers(rng)
     print("outermost first:", wrappers)

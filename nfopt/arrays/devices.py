@@ -25,10 +25,11 @@ def broadcast(
         axis_name: That of the pmap that takes the result. Any other works too, but JAX then
             compiles that pmap a second time when its own outputs come back in.
     """
-    return replicate(tree, _line(jax.local_devices() if devices is None else devices, axis_name))
+    return replicate(tree, line(jax.local_devices() if devices is None else devices, axis_name))
 
 
-def _line(devices: Sequence[Any], axis_name: Hashable) -> Mesh:
+def line(devices: Sequence[Any], axis_name: Hashable) -> Mesh:
+    """The mesh that pmap runs on."""
     return Mesh(np.array(list(devices)), (axis_name,))
 
 
@@ -115,7 +116,7 @@ def mesh_along(leaf: Any) -> Mesh:
     """The devices that hold, or would hold, the entries of an array's leading axis."""
     if _is_split(leaf) and len(leaf.sharding.mesh.axis_names) == 1:
         return leaf.sharding.mesh.local_mesh
-    return _line(jax.local_devices()[: leaf.shape[0]], AXIS_NAME)
+    return line(jax.local_devices()[: leaf.shape[0]], AXIS_NAME)
 
 
 def replicas_of(arrays: Mapping[str, Any], replicated: bool | None) -> Mesh | None:

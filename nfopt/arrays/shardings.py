@@ -58,6 +58,13 @@ def put(array: Any, sharding: Sharding | None) -> jax.Array:
     return jnp.copy(jax.device_put(array, sharding))
 
 
+def shape_on(sharding: Sharding | None, leaf: Any, shape: Any = None) -> jax.ShapeDtypeStruct:
+    """An array, a number or a shape as a shape with that sharding, and maybe other lengths."""
+    kind = jax.typeof(leaf)
+    shape = kind.shape if shape is None else shape
+    return jax.ShapeDtypeStruct(shape, kind.dtype, sharding=sharding, weak_type=kind.weak_type)
+
+
 def check_axis(mesh: Mesh, axis: Hashable) -> None:
     if axis not in mesh.axis_names:
         raise NfoptError(

@@ -32,7 +32,7 @@ def on_lifted(plan: Plan, function: Callable[[Run], Run], run: Run) -> Run:
         and not (joint.is_joint(plan.group_of[path]) or run.entries[path]["step"].ndim)
     }
     new = function(_mapped(lambda x: x[None], run, paths, plan.counters))
-    return _mapped(lambda x: x[0], new.replace(grads={}, nearby_grads={}), paths, plan.counters)
+    return _mapped(lambda x: x[0], new.without_gradients(), paths, plan.counters)
 
 
 def _mapped(change: Any, run: Run, paths: Collection[str], scalars: Collection[str]) -> Run:
@@ -43,4 +43,5 @@ def _mapped(change: Any, run: Run, paths: Collection[str], scalars: Collection[s
         return {n: x if n in scalars else jax.tree.map(change, x) for n, x in own.items()}
 
     entries = {path: entry(x) if path in paths else x for path, x in run.entries.items()}
-    return Run(arrays(run.params), arrays(run.grads), entries, run.shared, arrays(run.nearby_grads))
+    params, grads, nearby_grads = map(arrays, (run.params, run.grads, run.nearby_grads))
+    return run.replace(params=params, grads=grads, entries=entries, nearby_grads=nearby_grads)

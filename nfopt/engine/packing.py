@@ -14,10 +14,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nfopt.arrays import shardings, xla
+from nfopt.arrays import shardings
 from nfopt.arrays.dtypes import cast_like
 from nfopt.arrays.sparse import is_sparse
 from nfopt.arrays.trees import RESERVED, Keys, lookup, nest
+from nfopt.backend import stacks as stacking
 from nfopt.errors import some
 from nfopt.plan.parts import Plan
 from nfopt.wrappers.run import Entry, Run
@@ -144,7 +145,7 @@ def _stacked(plan: Plan, arrays: Mapping[str, Any]) -> dict[str, Any]:
     """Params or gradients, with each stack as one array under its first path."""
     members = {path for paths in plan.stacks.values() for path in paths}
     together = {
-        first: xla.stack([arrays[path] for path in paths])
+        first: stacking.stack([arrays[path] for path in paths])
         for first, paths in plan.stacks.items()
         if first in arrays
     }
@@ -163,11 +164,11 @@ def on_stacks(plan: Plan, function: Callable[[Run], Run], run: Run) -> Run:
 
     entries = {path: widened(run.entries[path], params[path].ndim) for path in plan.stacks}
     grads, nearby_grads = _stacked(plan, run.grads), _stacked(plan, run.nearby_grads)
-    new = function(Run(params, grads, run.entries | entries, run.shared, nearby_grads))
+    new = function(Run(params, grads, run.entries | entries, run.shared, nearby_grads, run.gate))
     params, entries = dict(new.params), dict(new.entries)
-    zero = xla.opaque_zero(new.shared["count"])
     for first, paths in plan.stacks.items():
-        for path, row in zip(paths, xla.unstack(new.params[first], zero), strict=True):
+        rows = stacking.unstack(new.params[first], new.shared["count"])
+        for path, row in zip(paths, rows, strict=True):
             params[path] = cast_like(row, run.params[path])
         entries[first] = jax.tree.map(
             lambda x, old: x.reshape(old.shape), entries[first], run.entries[first]

@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 
 from nfopt import hypers
-from nfopt.arrays import xla
 from nfopt.arrays.dtypes import cast_like, maths_dtype, widen
 from nfopt.arrays.jaxprs import reads_input
 from nfopt.arrays.sparse import values_of
+from nfopt.backend.branches import Gate, both, select, shielded
+from nfopt.backend.scalars import merged_by, reveal
 from nfopt.errors import NfoptError, located
 from nfopt.hypers import Hypers
 from nfopt.plan.parts import Group, in_group
@@ -51,6 +52,7 @@ def update(
     group: Group,
     values: Hypers,
     zero: jax.Array,
+    gate: Gate,
     path: str,
     param: Any,
     grad: Any,
@@ -61,7 +63,7 @@ def update(
     """The new parameter and state. `scale` multiplies the rate, and `seed` is for rounding."""
     # With a plain 1, XLA would copy the old count and repeat the sum for each of its readers.
     dtype, step = maths_dtype(param), entry["step"] + (1 - zero)
-    rule = _bind(group, scale_rate(values, scale), dtype)
+    rule = _bind(group, shielded(gate, scale_rate(values, scale)), dtype)
     shapes, reads_param = _trace_init(group, path, param)
     if COMPENSATION in entry:
         shapes[COMPENSATION] = jax.ShapeDtypeStruct(param.shape, dtype)
@@ -69,24 +71,22 @@ def update(
         # `states()` knows no parameter values, so such buffers are made again at the first update.
         fresh = init(group, path, param)
         held = {name: entry[name] for name in fresh}
-        start = jax.tree.map(lambda a, b: jnp.where(step == 1, cast_like(a, b), b), fresh, held)
-        entry = {**entry, **start}
+        entry = {**entry, **select(both(gate, step == 1), fresh, held)}
 
-    rows = Rows.touched_by(grad, param)
+    rows = Rows.touched_by(grad, param, gate)
     old, is_narrow = widen(rows.take(param)), param.dtype.itemsize == 2
 
     def bits(name: str, shape: tuple[int, ...]) -> jax.Array:
-        key = hashing.mix(step.astype(jnp.uint32), xla.reveal(seed, zero))
+        key = hashing.mix(step.astype(jnp.uint32), reveal(seed, zero))
         return hashing.random_bits(key, name, rows, shape)
 
     def apply(held: Buffers) -> tuple[jax.Array, Buffers]:
         buffers = jax.tree.map(lambda x: _to_maths(x, dtype), held)
+        exact, g, buffers = shielded(gate, (old, values_of(grad).astype(dtype), buffers))
         rest = buffers.pop(COMPENSATION, None)
-        exact = old if rest is None else old + rest
+        exact = exact if rest is None else exact + rest
         before = jax.tree.map(jnp.shape, (exact, buffers))
-        new, buffers = rule.update(
-            exact, values_of(grad).astype(dtype), buffers, step.astype(dtype)
-        )
+        new, buffers = rule.update(exact, g, buffers, step.astype(dtype))
         if (after := jax.tree.map(jnp.shape, (new, dict(buffers)))) != before:
             with in_group(group):
                 raise NfoptError(
@@ -101,7 +101,8 @@ def update(
         return new, jax.tree.map(cast_like, dict(buffers), held)
 
     new, changed = _store(group, rule, path, param, shapes).update(entry, rows, step, bits, apply)
-    return cast_like(rows.put(param, new), param), {**entry, **changed, "step": step}
+    changed["step"] = select(gate, step, entry["step"])
+    return cast_like(rows.put(param, merged_by(entry["step"], new)), param), {**entry, **changed}
 
 
 def _to_maths(buffer: jax.Array, dtype: Any) -> jax.Array:

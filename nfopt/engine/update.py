@@ -7,9 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from nfopt.arrays import xla
 from nfopt.arrays.sparse import coalesce, is_sparse
 from nfopt.arrays.trees import RESERVED
+from nfopt.backend.branches import select, shielded
+from nfopt.backend.scalars import cpu_opaque_zero, hide
 from nfopt.engine import joint, single
 from nfopt.hypers import Hypers
 from nfopt.plan.parts import Group, Plan, in_group
@@ -21,18 +22,21 @@ from nfopt.wrappers.run import Entry, Run
 def update(plan: Plan, values: Mapping[str, Hypers], run: Run) -> Run:
     """One update of every parameter that has a gradient. `values` is by group name."""
     params, entries, shared = dict(run.params), dict(run.entries), dict(run.shared)
-    zero = xla.opaque_zero(shared["count"])
+    zero = cpu_opaque_zero(shared["count"])
     for group in plan.active:
         grads = _gradients(group, run)
         if grads and joint.is_joint(group):
             key = joint.shared_key(group)
             held = {**entries, RESERVED: shared[key]}
-            grads, state = joint.moves(plan, group, values[group.name], params, grads, held)
+            given = shielded(run.gate, (values[group.name], params, grads, held))
+            grads, state = joint.moves(plan, group, *given)
+            state = select(run.gate, state, {p: {n: held[p][n] for n in state[p]} for p in state})
             shared[key] = state.pop(RESERVED)
             entries.update({path: {**entries[path], **state[path]} for path in state})
         # Under a jit of its own, the rule is traced once for each shape, not for each array.
         update_array = jax.jit(
-            functools.partial(single.update, group, values[group.name], zero), static_argnums=0
+            functools.partial(single.update, group, values[group.name], zero, run.gate),
+            static_argnums=0,
         )
         for path, grad in grads.items():
             label = path if group.rule and group.rule._reads_path else group.paths[0]
@@ -45,14 +49,13 @@ def update(plan: Plan, values: Mapping[str, Hypers], run: Run) -> Run:
             elif jnp.ndim(param) > plan.trained[path].ndim:
                 update_here = functools.partial(_update_lifted, update_here)
             params[path], entries[path] = update_here(param, grad, entry, *own)
-    shared["count"] = shared["count"] + 1
+    shared["count"] = select(run.gate, shared["count"] + 1, shared["count"])
     return run.replace(params=params, entries=entries, shared=shared)
 
 
 def _scale_and_seed(plan: Plan, group: Group, path: str) -> tuple[Any, Any]:
-    return plan.scales.get(path), xla.hide(
-        int(seed_of(path))
-    ) if group.precision.changes() else None
+    seed = hide(int(seed_of(path))) if group.precision.changes() else None
+    return plan.scales.get(path), seed
 
 
 def _update_stack(update: Any, param: Any, grad: Any, entry: Entry, *own: Any) -> tuple[Any, Entry]:

@@ -6,24 +6,31 @@ from typing import Any
 
 from nfopt import hypers
 from nfopt.arrays.dtypes import cast_like
+from nfopt.backend.branches import Gate, shielded
+from nfopt.backend.scalars import pooled
 from nfopt.engine import single
 from nfopt.engine.update import coalesced, update
 from nfopt.errors import NfoptError
 from nfopt.hypers import Hypers
 from nfopt.plan.parts import Layer, Plan
 from nfopt.wrappers import WRAPPERS
-from nfopt.wrappers.base import Call, Inner, Wrapper
+from nfopt.wrappers.base import Call, Inner, Wrapper, update_when
 from nfopt.wrappers.run import Run
 
 
 def bind(
-    plan: Plan, layer: Layer, itr: Any, changes: Mapping[str, Hypers], **keywords: Any
+    plan: Plan,
+    layer: Layer,
+    itr: Any,
+    changes: Mapping[str, Hypers],
+    gate: Gate = None,
+    **keywords: Any,
 ) -> tuple[Any, Call]:
     """The wrapper at step `itr`, and what it is told about that step."""
 
     def of_group(name: str | None) -> Wrapper:
         given = {**layer.values(name), **changes.get(layer.scope(name), {})}
-        return layer.wrapper(**hypers.evaluate(layer.wrapper, given, itr))
+        return layer.wrapper(**shielded(gate, hypers.evaluate(layer.wrapper, given, itr)))
 
     groups = {group.name: of_group(group.name) for group in plan.active if layer.wrapper.per_group}
     return of_group(None), Call(keywords, lambda path: plan.group_of[path].name, groups)
@@ -43,13 +50,24 @@ def run_layers(
         values = {g.name: single.group_values(g, itr, changes.get(g.name, {})) for g in plan.active}
         return update(plan, values, run)
 
-    inner: Inner = innermost
-    ordered = sorted(layers, key=lambda layer: layer.wrapper.follows_updates)
-    for layer in reversed(ordered):
-        wrapper, call = bind(plan, layer, itr, changes, **keywords)
-        inner = functools.partial(wrapper.update, inner=inner, call=call)
+    def through(layer: Layer, inner: Inner, run: Run) -> Run:
+        wrapper, call = bind(plan, layer, itr, changes, run.gate, **keywords)
+        return wrapper.update(run, inner, call)
+
+    def around(inner: Inner, layers: Sequence[Layer]) -> Inner:
+        for layer in reversed(layers):
+            inner = functools.partial(through, layer, inner)
+        return inner
+
+    def with_pooled_counts(run: Run) -> Run:
+        steps = pooled({path: run.entries[path]["step"] for path in run.grads})
+        run = run.with_buffers({path: {"step": step} for path, step in steps.items()})
+        return around(innermost, [x for x in layers if x.wrapper.follows_updates])(run)
+
+    stack = around(with_pooled_counts, [x for x in layers if not x.wrapper.follows_updates])
     grads, nearby = (coalesced(x, run.params) for x in (run.grads, run.nearby_grads))
-    return inner(run.replace(grads=grads, nearby_grads=nearby))
+    gate, run = run.gate, run.replace(grads=grads, nearby_grads=nearby, gate=None)
+    return stack(run) if gate is None else update_when(gate, stack, run)
 
 
 def trailing_weights(plan: Plan, layer: Layer, run: Run) -> Run:

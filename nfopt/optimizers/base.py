@@ -171,9 +171,10 @@ class Optimizer(Holder):
         states: States,
         itr: Any,
         overrides: Any,
+        gate: jax.Array | None = None,
         **keywords: Any,
     ) -> tuple[PyTree, States]:
-        """`step`, through some of the wrappers."""
+        """`step`, through some of the wrappers. Where `gate` is false, it changes nothing."""
         tree = Flat.of(params)
         trained = self._select("parameter", tree)
         gradients = self._select("gradient", Flat.of(grads))
@@ -186,7 +187,7 @@ class Optimizer(Holder):
         def call(nearby_grads: dict[str, Any], params_only: bool) -> Run:
             trees = (trained, gradients, *([] if params_only or not grad_fn else [nearby_grads]))
             entries, shared = self._layout.split(packing.fit_for(self._plan, states, *trees))
-            run = Run(trained, gradients, entries, shared, nearby_grads)
+            run = Run(trained, gradients, entries, shared, nearby_grads, gate)
             return self._stepper(layers, run, itr, changes, keywords, params_only)
 
         nearby_grads = {}

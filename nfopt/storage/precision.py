@@ -12,6 +12,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
+from nfopt.backend.reductions import row_max
 from nfopt.errors import NfoptError, located, suggest
 from nfopt.hypers import Hyper
 
@@ -143,7 +144,7 @@ class Int8(Format):
         return 127 if self.signed else 255
 
     def encode(self, value: Any, random_bits: RandomBits, twin: Any = None) -> Arrays:
-        scale = _block_max(_level(value if twin is None else twin, 2**20 - 1).astype(jnp.int16))
+        scale = _block_max(_level(value if twin is None else twin, 2**20 - 1))
         noise = random_bits(self.name, value.shape) >> 12
         level = _level(value, noise)
         lowest = _spread(scale.astype(jnp.int32), level.shape) - self._top + 1
@@ -192,17 +193,8 @@ def _blocks(length: int) -> tuple[int, int]:
 def _block_max(level: jax.Array) -> jax.Array:
     *lead, length = lines = _lines(level.shape)
     count, size = _blocks(length)
-    blocks = _padded(level.reshape(lines), count * size).reshape(*lead, count, size)
-    # Over two short axes, as XLA stores the input of a maximum over one that is longer than 32.
-    # The floor changes no level, but keeps XLA from joining the axes again.
-    rows = math.ceil(size / 32)
-    blocks = _padded(blocks, rows * 32).reshape(*lead, count, rows, 32)
-    floor = -jax.lax.broadcasted_iota(blocks.dtype, blocks.shape, blocks.ndim - 1)
-    return jnp.max(jnp.maximum(blocks, floor), axis=(-2, -1), initial=0)
-
-
-def _padded(x: jax.Array, length: int) -> jax.Array:
-    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, length - x.shape[-1])])
+    padded = jnp.pad(level.reshape(lines), [(0, 0)] * len(lead) + [(0, count * size - length)])
+    return row_max(padded.reshape(*lead, count, size), jnp.int16)
 
 
 def _spread(scale: jax.Array, shape: tuple[int, ...]) -> jax.Array:

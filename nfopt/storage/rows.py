@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from nfopt.arrays.sparse import is_sparse
+from nfopt.backend.branches import Gate, select
 
 
 @dataclass(frozen=True)
@@ -15,10 +16,11 @@ class Rows:
 
     shape: tuple[int, ...]  # the parameter's
     indices: jax.Array | None  # sorted and distinct, as `coalesce` leaves them; None is all
+    gate: Gate = None  # where it is false, `put` changes nothing
 
     @classmethod
-    def touched_by(cls, grad: Any, param: jax.Array) -> "Rows":
-        return cls(param.shape, grad.indices if is_sparse(grad) else None)
+    def touched_by(cls, grad: Any, param: jax.Array, gate: Gate = None) -> "Rows":
+        return cls(param.shape, grad.indices if is_sparse(grad) else None, gate)
 
     @property
     def ids(self) -> jax.Array:
@@ -39,7 +41,9 @@ class Rows:
     def put(self, array: jax.Array, rows: jax.Array) -> jax.Array:
         """`array` with its rows replaced. Padding is dropped."""
         if self._is_whole(array):
-            return rows
-        return array.at[self.ids].set(
+            return select(self.gate, rows, array)
+        # Selecting among the ids leaves the rest of the table alone.
+        padding = self.shape[0] + jnp.arange(len(self.ids), dtype=jnp.int32)
+        return array.at[select(self.gate, self.ids, padding)].set(
             rows.astype(array.dtype), mode="drop", indices_are_sorted=True, unique_indices=True
         )

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from nfopt import hypers
+from nfopt.backend.branches import both
 from nfopt.errors import NfoptError
 from nfopt.hypers import hyper
 from nfopt.storage.hashing import mix
@@ -79,7 +80,7 @@ class Cells:
         block = ids // width
         turn = table * (block % width) + mix(block // width, table) % width
         buckets = ((ids % width + turn) % width).astype(jnp.int32)
-        self.real = rows.ids < rows.shape[0]
+        self.real = both(rows.gate, rows.ids < rows.shape[0])
         self.buckets = jnp.where(self.real[None], buckets, self.width)  # padding falls outside
         self.bits = mix(ids, table + jnp.uint32(self.depth)) & 1
 

@@ -6,7 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from nfopt.arrays import xla
+from nfopt.backend.branches import Gate, both, seldom
+from nfopt.backend.scalars import opaque_zero
 from nfopt.errors import NfoptError, suggest
 from nfopt.storage import in_place
 from nfopt.storage.in_place import Apply
@@ -35,7 +36,7 @@ class Store:
         """The first result of `apply(buffers)`, and the changed part of `entry`."""
         stored = self._take(entry, rows)
         if any(form.is_narrow for form in self.formats.values()):
-            result, new = in_place.update(apply, self.formats, stored, bits, xla.opaque_zero(t))
+            result, new = in_place.update(apply, self.formats, stored, bits, opaque_zero(t))
         else:
             result, new = apply(stored)
         return result, _put(entry, rows, new)
@@ -100,7 +101,7 @@ class SketchStore(Store):
         self, entry: Arrays, rows: Rows, t: jax.Array, bits: RandomBits, apply: Apply
     ) -> tuple[Any, Arrays]:
         cells = Cells(self.sketch, rows)
-        sketches = {name: self._cleaned(name, entry[name], t) for name in self.kinds}
+        sketches = {name: self._cleaned(name, entry[name], t, rows.gate) for name in self.kinds}
         stored = self._take(entry, rows)
         plain = {name: form.decode(stored) for name, form in self.formats.items()}
         old = self.bound({**plain, **self._read(sketches, cells)})
@@ -126,8 +127,8 @@ class SketchStore(Store):
             for name, kind in self.kinds.items()
         }
 
-    def _cleaned(self, name: str, sketch: jax.Array, t: jax.Array) -> jax.Array:
+    def _cleaned(self, name: str, sketch: jax.Array, t: jax.Array, gate: Gate) -> jax.Array:
         if not self.sketch.clean_every or self.kinds[name] is not CountMinSketch:
             return sketch
         factor = jnp.asarray(self.sketch.clean_factor, sketch.dtype)
-        return xla.when(t % self.sketch.clean_every == 0, lambda x: x * factor, sketch)
+        return seldom(both(gate, t % self.sketch.clean_every == 0), lambda x: x * factor, sketch)

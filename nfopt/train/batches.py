@@ -33,7 +33,9 @@ def split(batch: PyTree, parts: int) -> PyTree:
     """The batch with a new leading axis of `parts` consecutive slices."""
 
     def reshape(leaf: Any) -> Any:
-        return leaf.reshape(parts, leaf.shape[0] // parts, *leaf.shape[1:])
+        shape = (parts, leaf.shape[0] // parts, *leaf.shape[1:])
+        is_abstract = isinstance(leaf, jax.ShapeDtypeStruct)
+        return jax.ShapeDtypeStruct(shape, leaf.dtype) if is_abstract else leaf.reshape(shape)
 
     return jax.tree.map(reshape, batch)
 

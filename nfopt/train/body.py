@@ -1,6 +1,5 @@
 """One train step as a pure function, as one device sees it."""
 
-import functools
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ import jax.numpy as jnp
 
 from nfopt.arrays.dtypes import cast_like
 from nfopt.arrays.trees import RESERVED, Flat, PyTree, map_floats
-from nfopt.arrays.xla import when
+from nfopt.backend.branches import Gate, select, shielded, usually
 from nfopt.engine import wrapping
 from nfopt.engine.layout import States
 from nfopt.errors import NfoptError, some
@@ -91,17 +90,20 @@ class Body:
     def _update(self, state: TrainState, grads: Arrays, weight: jax.Array, overrides: Any) -> Any:
         """The new params and optimizer states. Keyed by whole paths, `grads` stand for the tree."""
         opt, old = self.opt, (state.params, state.opt_states)
-        if opt._plan.layers:
+        accumulates = opt._plan.layer("accumulate") is not None
+        gate = None if accumulates or self.weight is None else weight != 0
+        if type(opt).step is Optimizer.step or opt._plan.layers:
             # SAM has done its part, so the other wrappers see its gradient, however they nest.
             layers = [layer for layer in opt._plan.layers if layer.wrapper.key != "sam"]
-            step = functools.partial(opt._step, layers, itr=None, overrides=overrides)
-        else:
-            step = functools.partial(opt.step, overrides=overrides)
-        if opt._plan.layer("accumulate"):
-            return step(old[0], grads, old[1], weight=weight)
-        if self.weight is None:
-            return step(old[0], grads, old[1])
-        return when(weight != 0, lambda old: step(old[0], grads, old[1]), old)
+            keywords = {"weight": weight} if accumulates else {}
+            return opt._step(layers, old[0], grads, old[1], None, overrides, gate, **keywords)
+
+        def own_step(old: Any, gate: Gate) -> Any:
+            """A subclass's, which knows nothing of gates."""
+            params, gradients, states = shielded(gate, (old[0], grads, old[1]))
+            return select(gate, opt.step(params, gradients, states, overrides=overrides), old)
+
+        return own_step(old, None) if gate is None else usually(gate, own_step, old)
 
     def _average(self, shared: Any, batch: PyTree) -> tuple[Outcome, jax.Array]:
         state, overrides = shared

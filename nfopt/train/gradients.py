@@ -12,6 +12,7 @@ from nfopt.arrays.dtypes import cast_like, widen
 from nfopt.arrays.sparse import PADDING, SparseGrad, is_sparse, psum
 from nfopt.arrays.trees import Flat, PyTree, is_trainable, map_floats
 from nfopt.autodiff.grad import differentiate
+from nfopt.backend.memory_order import row_major
 from nfopt.errors import NfoptError
 from nfopt.train import batches
 
@@ -40,7 +41,7 @@ class Objective:
         (_, (metrics, model_state)), grads = differentiate(
             loss, trained, self.tables, self.on_dense
         )
-        return Outcome(grads, metrics, model_state)
+        return Outcome(row_major(grads), metrics, model_state)
 
     def _cast(self, tree: PyTree) -> PyTree:
         if self.compute_dtype is None:

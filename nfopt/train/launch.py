@@ -10,14 +10,12 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from nfopt.arrays import devices, shardings
-from nfopt.arrays.trees import PyTree
+from nfopt.arrays.trees import Flat, PyTree
 from nfopt.engine import packing
-from nfopt.engine.layout import States
+from nfopt.engine.layout import States, placements
 from nfopt.errors import NfoptError
 from nfopt.train import batches
 from nfopt.train.body import Body, TrainState
-
-Result = tuple[TrainState, dict[str, jax.Array]]
 
 
 class OneDevice:
@@ -45,8 +43,20 @@ class OneDevice:
     def gather(self, state: TrainState) -> TrainState:
         return jax.tree.map(lambda x: jnp.copy(jnp.asarray(x)), state)
 
-    def run(self, state: TrainState, batch: PyTree, overrides: Any) -> Result:
-        return self._compiled(state, batch, overrides)
+    def abstract(self, state: TrainState) -> TrainState:
+        """What `place` would return, as shapes."""
+        placed = placements(Flat.of(state.params).leaves)
+        common = shardings.widest(placed.values()) or jax.sharding.make_single_device_sharding(
+            jax.local_devices()[0]
+        )
+        layout = jax.tree.map(devices.placement, state)
+        layout = layout._replace(opt_states=self.body.opt._layout.shardings(placed))
+        rest = shardings.follow((), None, common)
+        return jax.tree.map(lambda x, own: shardings.shape_on(own or rest, x), state, layout)
+
+    def run(self, state: TrainState, batch: PyTree, overrides: Any, lower: bool = False) -> Any:
+        """The new state and the metrics or, if `lower`, the program that would make them."""
+        return (self._compiled.lower if lower else self._compiled)(state, batch, overrides)
 
 
 class Pmap(OneDevice):
@@ -69,8 +79,15 @@ class Pmap(OneDevice):
     def gather(self, state: TrainState) -> TrainState:
         return devices.gather(state)
 
-    def run(self, state: TrainState, batch: PyTree, overrides: Any) -> Result:
-        return self._compiled(state, batches.split(batch, self.parts), overrides)
+    def abstract(self, state: TrainState) -> TrainState:
+        axis = self.body.axis_name
+        by_device = NamedSharding(devices.line(self.devices, axis), PartitionSpec(axis))
+        return jax.tree.map(
+            lambda x: shardings.shape_on(by_device, x, (*self.lead, *jnp.shape(x))), state
+        )
+
+    def run(self, state: TrainState, batch: PyTree, overrides: Any, lower: bool = False) -> Any:
+        return super().run(state, batches.split(batch, self.parts), overrides, lower)
 
 
 class OnMesh(OneDevice):
@@ -95,16 +112,28 @@ class OnMesh(OneDevice):
     def place(self, state: TrainState) -> TrainState:
         if packing.packs_in(state.opt_states):
             raise NfoptError("A step on a mesh takes no packed states. Use opt.unpack, or pmap.")
-        layout = jax.tree.map(self._sharding_of, state)
-        layout = layout._replace(opt_states=self._state_shardings(state.params))
-        return jax.tree.map(shardings.put, state, layout)
+        return jax.tree.map(shardings.put, state, self._shardings(state))
 
-    def run(self, state: TrainState, batch: PyTree, overrides: Any) -> Result:
+    def abstract(self, state: TrainState) -> TrainState:
+        return jax.tree.map(shardings.shape_on, self._shardings(state), state)
+
+    def _shardings(self, state: TrainState) -> TrainState:
+        layout = jax.tree.map(self._sharding_of, state)
+        return layout._replace(opt_states=self._state_shardings(state.params))
+
+    def run(self, state: TrainState, batch: PyTree, overrides: Any, lower: bool = False) -> Any:
         leaves, treedef = jax.tree.flatten(state)
         compiled = self._compiled(treedef, tuple(map(devices.placement, leaves)))
-        batch = jax.tree.map(self._spread_batch, batch)
+        batch = jax.tree.map(self._batch_shape if lower else self._spread_batch, batch)
         with jax.set_mesh(self.mesh):
-            return compiled(state, batch, overrides)
+            return (compiled.lower if lower else compiled)(state, batch, overrides)
+
+    def _batch_shape(self, leaf: Any) -> jax.ShapeDtypeStruct:
+        """That of `_spread_batch(leaf)`."""
+        size, *rest = jnp.shape(leaf)
+        if getattr(devices.placement(leaf), "is_fully_addressable", True):
+            size = size // self.parts * self.mesh.shape[self.body.axis_name]
+        return shardings.shape_on(self._by_example, leaf, (size, *rest))
 
     def _spread_batch(self, leaf: Any) -> jax.Array:
         if self.mesh.is_multi_process and getattr(leaf, "is_fully_addressable", True):

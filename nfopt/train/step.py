@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from nfopt.arrays import devices as device_axis
 from nfopt.arrays import shardings
-from nfopt.arrays.dtypes import cast_like, widen
+from nfopt.arrays.dtypes import cast_like, maths_dtype, widen
 from nfopt.arrays.trees import RESERVED, Flat, PyTree, is_array, map_floats
 from nfopt.autodiff.grad import ON_DENSE, find_tables
 from nfopt.engine.layout import States
@@ -125,11 +125,16 @@ def make_train_step(
     )
 
 
+def _is_local(device: Any) -> bool:
+    """Also true for one that programs can only be compiled for."""
+    return isinstance(device, jax.Device) and device.process_index == jax.process_index()
+
+
 def _pick_devices(devices: int | Sequence[Any]) -> list[Any]:
     local = jax.local_devices()
     chosen = list(devices) if isinstance(devices, Iterable) else None
-    if chosen is not None and all(device in local for device in chosen):
-        count = len(chosen)
+    if chosen is not None and all(map(_is_local, chosen)):
+        count, local = len(chosen), chosen or local
     elif isinstance(devices, Integral) and not isinstance(devices, bool):
         count = int(devices)
     else:
@@ -173,6 +178,31 @@ class TrainStep:
             raise NfoptError(
                 "init takes (rng, params), and rng must be one key, such as jax.random.key(0)."
             ) from None
+        self._check_variables(params, model_state)
+        opt_states = self._launcher.fresh_states(params) if opt_states is None else opt_states
+        opt._layout.check(opt_states)
+        averaged = map_floats(widen, model_state) if opt._plan.layer("ema") else None
+        step = opt_states[RESERVED]["count"]
+        return self.place(TrainState(params, model_state, opt_states, rng, step, averaged))
+
+    def abstract(self, params: PyTree, model_state: PyTree = None) -> TrainState:
+        """What `init` would return, as shapes with their shardings. It allocates nothing.
+
+        Args:
+            params, model_state: As for `init`, or their shapes, which may have shardings.
+        """
+        opt = self._body.opt
+        self._check_variables(params, model_state)
+
+        def widened(x: Any) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(x.shape, maths_dtype(x), sharding=device_axis.placement(x))
+
+        averaged = map_floats(widened, model_state) if opt._plan.layer("ema") else None
+        states, rng = opt._layout.tree, jax.eval_shape(lambda: jax.random.key(0))
+        state = TrainState(params, model_state, states, rng, states[RESERVED]["count"], averaged)
+        return self._launcher.abstract(state)
+
+    def _check_variables(self, params: PyTree, model_state: PyTree) -> None:
         if self._has_state and model_state is None:
             raise NfoptError(
                 "The loss comes from transform_with_state, so call init(rng, params, model_state)."
@@ -187,12 +217,7 @@ class TrainStep:
                 f"A compiled step carries only arrays, and {some(odd)} is none. Split such leaves "
                 "off, as eqx.partition(model, eqx.is_array) does, and add them back in the loss."
             )
-        opt._select("parameter", Flat.of(params))
-        opt_states = self._launcher.fresh_states(params) if opt_states is None else opt_states
-        opt._layout.check(opt_states)
-        averaged = map_floats(widen, model_state) if opt._plan.layer("ema") else None
-        step = opt_states[RESERVED]["count"]
-        return self.place(TrainState(params, model_state, opt_states, rng, step, averaged))
+        self._body.opt._select("parameter", Flat.of(params))
 
     def place(self, state: TrainState) -> TrainState:
         """A copy of a state that has no device axis, on the step's devices."""
@@ -221,6 +246,27 @@ class TrainStep:
         The metrics are `loss`, those of the loss function and those of `opt.metrics`.
         """
         launcher = self._launcher
+        self._check_call(state, batch, overrides)
+        state, metrics = launcher.run(state, batch, overrides)
+        self._calls += 1
+        on_cpus = len(launcher.devices) > 1 and launcher.devices[0].platform == "cpu"
+        if on_cpus and self._calls % _MOST_QUEUED_ON_CPU == 0:
+            jax.block_until_ready(metrics)
+        return state, metrics
+
+    def lower(
+        self, state: TrainState, batch: PyTree, *, overrides: Mapping[str, Any] | None = None
+    ) -> jax.stages.Lowered:
+        """The program of that call, as from `jax.jit(f).lower`. Nothing runs, or is donated.
+
+        The state and the batch may be shapes, as from `abstract`. For the memory that a step needs,
+        call `.compile().memory_analysis()` on the result.
+        """
+        self._check_call(state, batch, overrides)
+        return self._launcher.run(state, batch, overrides, lower=True)
+
+    def _check_call(self, state: TrainState, batch: PyTree, overrides: Any) -> None:
+        launcher = self._launcher
         if not isinstance(state, TrainState) or jnp.shape(state.step) != launcher.lead:
             raise NfoptError(
                 "The state must come from this step's init or place, or its last call."
@@ -229,9 +275,3 @@ class TrainStep:
             raise NfoptError("This state was donated to an earlier step. Use the one it returned.")
         batches.check_batch(batch, launcher.parts, self._body.micro_batches)
         overriding.resolve(self._body.opt._plan, overrides)  # Checks them before they are traced.
-        state, metrics = launcher.run(state, batch, overrides)
-        self._calls += 1
-        on_cpus = len(launcher.devices) > 1 and launcher.devices[0].platform == "cpu"
-        if on_cpus and self._calls % _MOST_QUEUED_ON_CPU == 0:
-            jax.block_until_ready(metrics)
-        return state, metrics

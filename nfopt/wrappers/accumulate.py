@@ -6,9 +6,11 @@ import jax
 import jax.numpy as jnp
 
 from nfopt.arrays.sparse import is_sparse
+from nfopt.backend.branches import Gate, both, seldom, select, shielded
+from nfopt.backend.scalars import pooled
 from nfopt.errors import NfoptError, some
 from nfopt.hypers import NON_NEGATIVE, hyper
-from nfopt.wrappers.base import Call, Inner, Wrapper, update_when
+from nfopt.wrappers.base import Call, Inner, Wrapper
 from nfopt.wrappers.run import Entry, Run
 
 
@@ -52,27 +54,37 @@ class Accumulate(Wrapper):
         calls = run.shared["window_calls"] + 1
         used = run.shared["window_used"] | (weight != 0)
         full = calls >= self.k
-        added = {path: _add(run.entries[path], run.grads[path], weight, full) for path in run.grads}
-        run = run.with_buffers(added).with_shared(
-            window_calls=jnp.where(full, 0, calls), window_used=used & ~full
-        )
-        # The means are read inside the branch. As operands of their own, XLA would copy them.
-        return update_when(full & used, lambda run: inner(_with_means(run, added)), run)
+        before = pooled({path: run.entries[path]["mean_weight"] for path in run.grads})
+        added = {
+            path: _add(run.entries[path]["mean_grad"], before[path], grad, weight, full, run.gate)
+            for path, grad in run.grads.items()
+        }
+        window = {"window_calls": jnp.where(full, 0, calls), "window_used": used & ~full}
+        window = select(run.gate, window, {name: run.shared[name] for name in window})
+
+        def step(rest: Run) -> Run:
+            # The means are read inside the branch. As operands of their own, XLA would copy them.
+            means = {path: rest.entries[path]["mean_grad"] for path in run.grads}
+            return inner(
+                rest.replace(grads=means, nearby_grads=run.nearby_grads)
+            ).without_gradients()
+
+        rest = run.with_buffers(added).with_shared(**window).without_gradients()
+        return seldom(both(run.gate, full & used), step, rest)
 
 
 @jax.jit
-def _add(entry: Entry, grad: jax.Array, weight: jax.Array, full: jax.Array) -> Entry:
+def _add(
+    mean: jax.Array, before: jax.Array, grad: jax.Array, weight: Any, full: jax.Array, gate: Gate
+) -> Entry:
     """A running mean, which needs no pass to divide it and none to clear it."""
-    mean, before = entry["mean_grad"], entry["mean_weight"]
-    weight = jnp.asarray(weight, mean.dtype)
+    old = {"mean_grad": mean, "mean_weight": before}
+    mean, before, weight = shielded(gate, (mean, before, jnp.asarray(weight, mean.dtype)))
     # Selected, not multiplied by 0: the last window, or a call without weight, may hold NaN.
     mean = jnp.where(before != 0, mean, 0)
     moved = mean + weight / (before + weight) * (grad.astype(mean.dtype) - mean)
-    return {
+    new = {
         "mean_grad": jnp.where(weight != 0, moved, mean),
         "mean_weight": jnp.where(full, 0, before + weight),
     }
-
-
-def _with_means(run: Run, paths: dict[str, Entry]) -> Run:
-    return run.replace(grads={path: run.entries[path]["mean_grad"] for path in paths})
+    return select(gate, new, old)

@@ -7,7 +7,8 @@ from typing import Any, ClassVar
 
 import jax
 
-from nfopt.arrays.xla import when
+from nfopt.backend import branches
+from nfopt.backend.branches import Gate
 from nfopt.wrappers.run import Entry, Run
 
 Inner = Callable[[Run], Run]
@@ -69,9 +70,13 @@ class Wrapper(abc.ABC):
 
 
 def update_when(condition: jax.Array, inner: Inner, run: Run) -> Run:
-    """`inner(run)` if `condition` holds. The gradients do not come back."""
-    grads = {"grads": run.grads, "nearby_grads": run.nearby_grads}
-    none: dict[str, Any] = {name: {} for name in grads}
-    return when(
-        condition, lambda rest: inner(rest.replace(**grads)).replace(**none), run.replace(**none)
-    )
+    """`inner(run)` if `condition` holds, which it mostly does. The gradients do not come back."""
+
+    def gated(rest: Run, gate: Gate) -> Run:
+        grads, nearby_grads = branches.shielded(gate, (run.grads, run.nearby_grads))
+        rest = rest.replace(grads=grads, nearby_grads=nearby_grads, gate=gate)
+        return inner(rest).without_gradients()
+
+    if run.gate is not None:  # An outer stage has chosen not to branch.
+        return gated(run, run.gate & condition)
+    return branches.usually(condition, gated, run.without_gradients())

@@ -4,9 +4,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from nfopt.backend.branches import select, shielded
 from nfopt.hypers import Scalar, cast, hyper
 from nfopt.wrappers.base import Call, Inner
-from nfopt.wrappers.run import Run
+from nfopt.wrappers.run import Entry, Run
 from nfopt.wrappers.trailing import Trailing
 
 
@@ -30,12 +31,15 @@ class EMA(Trailing):
     buffers = ("ema",)
 
     def update(self, run: Run, inner: Inner, call: Call) -> Run:
-        paths = list(run.grads)
+        paths, gate = list(run.grads), run.gate
         run = inner(self.started(run))
-        average = jax.jit(
-            lambda entry, p: {"ema": self.average(entry["ema"], p, entry["step"] - 1)}
-        )
-        return run.with_buffers({p: average(run.entries[p], run.params[p]) for p in paths})
+
+        @jax.jit
+        def moved(entry: Entry, param: jax.Array) -> Entry:
+            ema, param = shielded(gate, (entry["ema"], param))
+            return {"ema": select(gate, self.average(ema, param, entry["step"] - 1), entry["ema"])}
+
+        return run.with_buffers({p: moved(run.entries[p], run.params[p]) for p in paths})
 
     def average(self, ema: jax.Array, value: jax.Array, updates_before: Any) -> jax.Array:
         rate = cast(1 - self.decay, ema.dtype)

@@ -6,10 +6,12 @@ import jax
 import jax.numpy as jnp
 
 from nfopt.arrays.dtypes import cast_like
+from nfopt.backend.branches import both, select
+from nfopt.backend.copies import Pair, change_where_due
 from nfopt.hypers import Scalar, cast, hyper
 from nfopt.wrappers.base import Call, Inner
 from nfopt.wrappers.run import Entry, Run
-from nfopt.wrappers.trailing import Trailing, change_where_due, pick
+from nfopt.wrappers.trailing import Trailing
 
 
 @dataclass(frozen=True)
@@ -48,25 +50,23 @@ class Lookahead(Trailing):
         return (step >= self.k) | ((step > 0) & shared["synced_early"])
 
     def update(self, run: Run, inner: Inner, call: Call) -> Run:
-        paths = list(run.grads)
+        paths, gate = list(run.grads), run.gate
         run = inner(self.started(run))
         steps = {path: run.entries[path]["step"] for path in paths}
-        due = {path: jax.lax.rem(steps[path], jnp.int32(call.at(path).k)) == 0 for path in paths}
+        due = {p: both(gate, jax.lax.rem(steps[p], jnp.int32(call.at(p).k)) == 0) for p in paths}
 
         @functools.partial(jax.jit, static_argnums=0)
-        def sync(group: str, param: jax.Array, slow: jax.Array, step: Any, due: Any) -> Any:
+        def sync(group: str, param: jax.Array, slow: jax.Array, step: Any, due: Any) -> Pair:
             # The start has been taken, even if this is the first update.
             own = call.by_group[group]
             ready = own.is_ready(step - 1, run.shared) | (own.init_slow == "start")
-            slow = pick(due, own._pulled(param, slow, ready), slow)
-            return pick(due, cast_like(slow, param), param), slow
+            slow = select(due, own._pulled(param, slow, ready), slow)
+            return select(due, slow, param), slow
 
-        return change_where_due(
-            run,
-            "slow",
-            due,
-            lambda param, slow, path: sync(call.group(path), param, slow, steps[path], due[path]),
-        )
+        def sync_pair(path: str, pair: Pair) -> Pair:
+            return sync(call.group(path), *pair, steps[path], due[path])
+
+        return self.changed(run, paths, functools.partial(change_where_due, due, sync_pair))
 
     def sync_now(self, run: Run, call: Call) -> Run:
         """Makes the move for every parameter, whatever its count."""
@@ -84,4 +84,4 @@ class Lookahead(Trailing):
 
     def _pulled(self, param: jax.Array, slow: jax.Array, ready: jax.Array) -> jax.Array:
         fast = param.astype(slow.dtype)
-        return pick(ready, slow + cast(self.alpha, slow.dtype) * (fast - slow), fast)
+        return select(ready, slow + cast(self.alpha, slow.dtype) * (fast - slow), fast)

@@ -7,6 +7,8 @@ from typing import Any, Self
 
 import jax
 
+from nfopt.backend.branches import Gate
+
 Entry = dict[str, Any]  # one parameter's state: `step` and its buffers
 
 
@@ -21,6 +23,8 @@ class Run:
     shared: dict[str, Any]  # the whole-tree values
     # What `grad_fn` returned, once it has been called. They take the place of `grads` further in.
     nearby_grads: dict[str, Any] = dataclasses.field(default_factory=dict)
+    # Where it is false, every stage must leave all that it is given as it is.
+    gate: Gate = None
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
@@ -28,6 +32,10 @@ class Run:
     def with_buffers(self, buffers: Mapping[str, Entry]) -> Self:
         entries = {path: {**entry, **buffers.get(path, {})} for path, entry in self.entries.items()}
         return self.replace(entries=entries)
+
+    def without_gradients(self) -> Self:
+        """What a step returns."""
+        return self.replace(grads={}, nearby_grads={}, gate=None)
 
     def with_shared(self, **values: Any) -> Self:
         return self.replace(shared={**self.shared, **values})

@@ -65,7 +65,9 @@ class SAM(Wrapper):
         )
 
     def _nearby(self, run: Run, call: Call) -> dict[str, jax.Array]:
-        rows = {path: Rows.touched_by(grad, run.params[path]) for path, grad in run.grads.items()}
+        rows = {
+            path: Rows.touched_by(g, run.params[path], run.gate) for path, g in run.grads.items()
+        }
         here = {path: widen(rows[path].take(run.params[path])) for path in rows}
 
         def weighted(path: str, x: Any) -> Any:

@@ -1,0 +1,39 @@
+"""Reductions that fuse with the work that makes their input."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from nfopt.backend.platforms import by_platform
+
+
+def row_max(x: jax.Array, dtype: Any) -> jax.Array:
+    """The maximum over the last axis, of integers that are not negative and fit in `dtype`."""
+    if not x.size:
+        return jnp.zeros(x.shape[:-1], dtype)
+    return by_platform(
+        x,
+        gpu=lambda x: _max_in_short_rows(x, dtype),
+        other=lambda x: _max_over_two_axes(x.astype(dtype)),
+    )
+
+
+def _max_in_short_rows(x: jax.Array, dtype: Any) -> jax.Array:
+    """On a GPU, XLA stores an input that is narrow, or whose rows are too few to fill the chip."""
+    *lead, length = x.shape
+    if length <= 128 or length % 2 or x.size >= 2**19:
+        return jnp.max(x, axis=-1).astype(dtype)
+    halves = jnp.max(x.reshape(*lead, 2, length // 2), axis=-1).astype(dtype)
+    return jnp.max(jax.lax.optimization_barrier(halves), axis=-1)
+
+
+def _max_over_two_axes(x: jax.Array) -> jax.Array:
+    """On a CPU, XLA stores the input of a maximum over an axis that is longer than 32."""
+    *lead, length = x.shape
+    rows = math.ceil(length / 32)
+    x = jnp.pad(x, [(0, 0)] * len(lead) + [(0, rows * 32 - length)]).reshape(*lead, rows, 32)
+    # The floor changes no value, but keeps XLA from joining the axes again.
+    floor = -jax.lax.broadcasted_iota(x.dtype, x.shape, x.ndim - 1)
+    return jnp.max(jnp.maximum(x, floor), axis=(-2, -1), initial=0)
