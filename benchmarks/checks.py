@@ -71,6 +71,7 @@ def _dense(
     keys: Any = (),
     dtype: Any = np.float32,
     pack: bool = False,
+    size: float = 1,
     **storage: Any,
 ) -> Outcome:
     """A jitted, donated run. Under SkipNonFinite, one of its gradients is NaN."""
@@ -89,11 +90,11 @@ def _dense(
     params, states = jax.tree.map(jnp.array, start), jax.jit(opt.init)(start)
     states = opt.pack(states) if pack else states
     for call in range(1, CALLS + 1):
-        grads = _tree(call)
+        grads = {path: size * x for path, x in _tree(call).items()}
         if call == BAD_CALL and "skip_nonfinite" in keys:
             grads["b"][7, 7] = np.nan
         params, states = step(params, grads, states)
-        loop.step(grads, **sam(grads))
+        loop.step({path: x.astype(float) for path, x in grads.items()}, **sam(grads))
     if storage.get("rounding") == "compensated":
         params = {
             p: np.float32(x) + np.float32(states[p]["compensation"]) for p, x in params.items()
@@ -141,6 +142,7 @@ CHECKS = {
     ),
     **{key: _check(_dense, ADAMW, [key]) for key in WRAPPERS},
     "all wrappers": _check(_dense, ADAMW, WRAPPERS),
+    "clipping at 1e30": _check(_dense, ADAMW, _GUARDED[:2], size=1e30),
     "packed": _check(_dense, ADAMW, _GUARDED, pack=True),
     # Twice the spacing of the stored values, which have 8 and 4 significant bits.
     "bfloat16 state": _check(_dense, ADAMW, _GUARDED[:1], state_dtype="bfloat16", tolerance=2**-6),

@@ -65,12 +65,13 @@ def test_small_arrays_of_one_shape_share_a_few_kernels(config, packed):
 @pytest.mark.parametrize(
     ("rule", "wrappers"),
     [
-        ({"opt": "SGD_AGC", "lr": 0.1, "momentum": 0.9}, UNBRANCHED),
+        ({"opt": "SGD_AGC", "lr": 0.1, "momentum": 0.9}, {"skip_nonfinite": True, "ema": 0.9}),
+        ({"opt": "SGD", "lr": 0.1, "momentum": 0.9, "weight_decay": 0.1}, UNBRANCHED),
         ({"opt": "RMSProp", "lr": 0.1, "decay": 0.9, "momentum": 0.9}, EVERY),
         ({"opt": "optax.lion", "lr": 0.1}, UNBRANCHED),
         (ADAMW | {"state_dtype": "int8"}, UNBRANCHED),
     ],
-    ids=["SGD_AGC", "RMSProp", "optax", "int8"],
+    ids=["SGD_AGC", "SGD", "RMSProp", "optax", "int8"],
 )
 def test_a_stack_of_wrappers_adds_only_its_buffers(rule, wrappers):
     params = {name: PARAMS[name] for name in ("layer_0", "layer_1", "spatial/conv")}

@@ -1,4 +1,4 @@
-"""Casts between the dtype in which an array is kept and that of the maths."""
+"""Floats: casts between the dtype in which an array is kept and that of the maths, and a root."""
 
 from typing import Any
 
@@ -12,6 +12,21 @@ def maths_dtype(array: Any) -> Any:
 
 def widen(array: jax.Array) -> jax.Array:
     return jnp.asarray(array, maths_dtype(array))
+
+
+@jax.custom_jvp
+def root(x: jax.Array) -> jax.Array:
+    """The square root, with a derivative of 0 at 0 where `jnp.sqrt` has infinity.
+
+    It is for sums of squares. Their own derivative is 0 there, and 0 * inf is NaN.
+    """
+    return jnp.sqrt(x)
+
+
+@root.defjvp
+def _root_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    y = root(*primals)
+    return y, tangents[0] * jnp.where(y > 0, 0.5 / jnp.where(y > 0, y, 1), 0)
 
 
 def cast_like(new: jax.Array, old: Any) -> jax.Array:

@@ -3,7 +3,7 @@
 import collections
 from collections.abc import Mapping
 from itertools import chain
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ import numpy as np
 
 from nfopt.backend.platforms import by_platform
 
+T = TypeVar("T")
 _POOL = 90  # XLA lets a GPU kernel have 96 inputs and outputs.
 
 
@@ -42,6 +43,12 @@ def pooled(scalars: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
 @jax.jit
 def _through_a_vector(scalars: list[jax.Array]) -> list[jax.Array]:
     return list(jnp.unstack(jax.lax.optimization_barrier(jnp.stack(scalars))))
+
+
+def settled(numbers: T) -> T:
+    """The same numbers, worked out once. If a GPU's kernels each worked them out, XLA would think
+    that an array scaled by them is dear to make twice, and store it."""
+    return by_platform(numbers, gpu=jax.lax.optimization_barrier, other=lambda x: x)
 
 
 def merged_by(scalar: jax.Array, array: jax.Array) -> jax.Array:

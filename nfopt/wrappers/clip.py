@@ -2,6 +2,7 @@ from dataclasses import dataclass
 
 import jax.numpy as jnp
 
+from nfopt.backend.scalars import settled
 from nfopt.hypers import Scalar, cast, hyper
 from nfopt.wrappers.base import Call, Inner, Wrapper
 from nfopt.wrappers.norms import global_norm, scaled
@@ -14,8 +15,7 @@ class ClipGlobalNorm(Wrapper):
 
         g <- g * min(1, max_norm / |g|)
 
-    The norm is over all trained parameters; the gradients of frozen ones do not count. It is
-    summed in float32, so a norm above 1e19 overflows, and the gradients then become zero.
+    The norm is over all trained parameters; the gradients of frozen ones do not count.
 
     Pascanu, Mikolov and Bengio, "On the difficulty of training recurrent neural networks",
     ICML 2013.
@@ -30,7 +30,10 @@ class ClipGlobalNorm(Wrapper):
     changes_gradients = True
 
     def update(self, run: Run, inner: Inner, call: Call) -> Run:
-        norm = global_norm(run.grads)
-        limit = cast(self.max_norm, norm.dtype)
-        factor = jnp.where(norm > limit, limit / jnp.maximum(norm, limit), 1)
-        return inner(run.replace(grads={path: scaled(g, factor) for path, g in run.grads.items()}))
+        size, unit = global_norm(run.grads)
+        limit = cast(self.max_norm, size.dtype)
+        is_over = size > limit * unit
+        share = jnp.where(is_over, limit / jnp.where(is_over, size, 1), 1)
+        # Two factors, as their product may be too small for a float.
+        factors = settled((jnp.where(is_over, unit, 1), share))
+        return inner(run.replace(grads={p: scaled(g, *factors) for p, g in run.grads.items()}))

@@ -74,11 +74,12 @@ class SAM(Wrapper):
             return scaled(x, jnp.abs(here[path])) if call.at(path).adaptive else x
 
         directions = {path: weighted(path, values_of(grad)) for path, grad in run.grads.items()}
-        norm = global_norm(directions)
+        norm, unit = global_norm(directions)
         inverse = jnp.where(norm > 0, 1 / jnp.where(norm > 0, norm, 1), 0)
         params = dict(run.params)
         for path, direction in directions.items():
-            move = scaled(weighted(path, direction), cast(call.at(path).rho, norm.dtype) * inverse)
+            rate = cast(call.at(path).rho, norm.dtype) * inverse
+            move = scaled(weighted(path, scaled(direction, unit)), rate)
             there = here[path] + move.astype(here[path].dtype)
             params[path] = cast_like(rows[path].put(params[path], there), params[path])
         return params

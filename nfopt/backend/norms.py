@@ -1,0 +1,100 @@
+"""The joint norm of many arrays, and whether they are finite. Each reads the arrays once."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from nfopt.arrays.dtypes import maths_dtype, root
+from nfopt.backend.platforms import by_platform
+
+Arrays = Sequence[jax.Array]
+
+
+class Norm(NamedTuple):
+    """The norm `size / unit`. The unit is 1, unless the plain sum of squares overflows."""
+
+    size: jax.Array
+    unit: jax.Array
+
+
+def norm(arrays: Arrays) -> Norm:
+    """Finite for any finite arrays, and with a finite derivative also at zero."""
+    dtype = _widest(arrays)
+
+    def at_once(arrays: Arrays) -> tuple[jax.Array, jax.Array]:
+        plain, shrunk = _both_sums(arrays)
+        overflows = ~is_finite(plain)
+        return jnp.where(overflows, shrunk, plain), overflows
+
+    def again_if_needed(arrays: Arrays) -> tuple[jax.Array, jax.Array]:
+        plain = _total([_squares(x, dtype) for x in arrays], dtype)
+        overflows = ~is_finite(plain)
+        # As a constant, XLA would take the unit out of the square, where it underflows.
+        unit = jnp.where(overflows, jnp.asarray(_small_unit(dtype), dtype), 1)
+
+        def shrunk() -> jax.Array:
+            return _total([_squares(x, dtype, unit) for x in arrays], dtype)
+
+        return jax.lax.cond(overflows, shrunk, lambda: plain), overflows
+
+    total, overflows = by_platform(list(arrays), gpu=at_once, other=again_if_needed)
+    return Norm(root(total), jnp.where(overflows, jnp.asarray(_small_unit(dtype), dtype), 1))
+
+
+def all_finite(arrays: Arrays) -> jax.Array:
+    """By a sum that finite values cannot overflow. On a CPU, `isfinite(x).all()` stores a mask."""
+    dtype = _widest(arrays)
+    return by_platform(
+        list(arrays),
+        gpu=lambda arrays: is_finite(_both_sums(arrays)[1]),  # which clipping needs as well
+        other=lambda arrays: is_finite(_total([_shrunk_sum(x, dtype) for x in arrays], dtype)),
+    )
+
+
+def is_finite(x: jax.Array) -> jax.Array:
+    """`jnp.isfinite`, from the bits. Under fast math, a compiler may assume that any float is."""
+    info = jnp.finfo(x.dtype)
+    bits = jax.lax.bitcast_convert_type(jax.lax.stop_gradient(x), f"uint{info.bits}")
+    return (bits << 1) >> (info.nmant + 1) != 2**info.nexp - 1
+
+
+def _both_sums(arrays: Arrays) -> tuple[jax.Array, jax.Array]:
+    """The sums of squares in both units, which a GPU makes in one pass.
+
+    The units come from one vector, so XLA also merges the kernels of arrays that have one shape.
+    """
+    dtype = _widest(arrays)
+    one, small = jax.lax.optimization_barrier(jnp.array([1, _small_unit(dtype)], dtype))
+    return (
+        _total([_squares(x, dtype, one) for x in arrays], dtype),
+        _total([_squares(x, dtype, small) for x in arrays], dtype),
+    )
+
+
+def _widest(arrays: Arrays) -> Any:
+    return jnp.float64 if jnp.float64 in map(maths_dtype, arrays) else jnp.float32
+
+
+def _small_unit(dtype: Any) -> float:
+    """2^-80 in float32. In this unit, 2^32 squares of the largest float have a finite sum."""
+    return 2.0 ** (-5 * jnp.finfo(dtype).maxexp // 8)
+
+
+def _total(numbers: Arrays, dtype: Any) -> jax.Array:
+    return jnp.sum(jnp.stack(numbers)) if numbers else jnp.zeros((), dtype)
+
+
+# Under jits of their own, these are traced once for each shape, not for each array.
+
+
+@jax.jit(static_argnums=1)
+def _squares(x: jax.Array, dtype: Any, unit: jax.Array | None = None) -> jax.Array:
+    x = x.astype(dtype) if unit is None else x.astype(dtype) * unit
+    return jnp.sum(x * x)
+
+
+@jax.jit(static_argnums=1)
+def _shrunk_sum(x: jax.Array, dtype: Any) -> jax.Array:
+    return jnp.sum(x.astype(dtype) * _small_unit(dtype))
