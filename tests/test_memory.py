@@ -77,6 +77,14 @@ def test_temporary_memory_is_at_most_two_percent_of_the_params(config, usual_com
     assert_in_place(lower(config, PARAMS), usual_compiler)
 
 
+@pytest.mark.parametrize("keys", [{"clip_norm": 1}, {"skip_nonfinite": True}], ids=str)
+def test_and_when_arrays_have_one_shape(keys, usual_compiler):
+    """XLA then shares what it can between them, and stores what is shared."""
+    params = [PARAMS["linear"]["w"]] * 2
+    lowered = lower({"opt": "AdamW", "lr": LR, **keys}, params)
+    assert_in_place(lowered, usual_compiler, 2 * params[0].nbytes)
+
+
 @pytest.mark.parametrize("rounding", ["compensated", "stochastic"])
 def test_and_with_bfloat16_params(rounding, usual_compiler):
     params = jax.tree.map(lambda x: x.astype(jax.numpy.bfloat16), PARAMS)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from nfopt.arrays.dtypes import maths_dtype, root
 from nfopt.backend.platforms import by_platform
@@ -22,34 +23,41 @@ class Norm(NamedTuple):
 def norm(arrays: Arrays) -> Norm:
     """Finite for any finite arrays, and with a finite derivative also at zero."""
     dtype = _widest(arrays)
+    one, small = np.array([1, _small_unit(dtype)], dtype)
 
-    def at_once(arrays: Arrays) -> tuple[jax.Array, jax.Array]:
+    def at_once(arrays: Arrays) -> tuple[Any, Any]:
         plain, shrunk = _both_sums(arrays)
-        overflows = ~is_finite(plain)
-        return jnp.where(overflows, shrunk, plain), overflows
+        fits = is_finite(plain)
+        return jnp.where(fits, plain, shrunk), jnp.where(fits, one, small)
 
-    def again_if_needed(arrays: Arrays) -> tuple[jax.Array, jax.Array]:
-        plain = _total([_squares(x, dtype) for x in arrays], dtype)
-        overflows = ~is_finite(plain)
-        # As a constant, XLA would take the unit out of the square, where it underflows.
-        unit = jnp.where(overflows, jnp.asarray(_small_unit(dtype), dtype), 1)
+    def again_if_needed(arrays: Arrays) -> tuple[Any, Any]:
+        sums = [_squares(x, dtype) for x in arrays]
 
-        def shrunk() -> jax.Array:
-            return _total([_squares(x, dtype, unit) for x in arrays], dtype)
+        def shrunk() -> tuple[Any, Any]:
+            return _total(list(map(_shrunk_squares, arrays, sums)), dtype), small
 
-        return jax.lax.cond(overflows, shrunk, lambda: plain), overflows
+        plain = _total(sums, dtype)
+        return jax.lax.cond(is_finite(plain), lambda: (plain, one), shrunk)
 
-    total, overflows = by_platform(list(arrays), gpu=at_once, other=again_if_needed)
-    return Norm(root(total), jnp.where(overflows, jnp.asarray(_small_unit(dtype), dtype), 1))
+    total, unit = by_platform(list(arrays), gpu=at_once, other=again_if_needed)
+    return Norm(root(total), unit)
 
 
 def all_finite(arrays: Arrays) -> jax.Array:
-    """By a sum that finite values cannot overflow. On a CPU, `isfinite(x).all()` stores a mask."""
+    """By sums, which any infinity or NaN spoils. On a CPU, `isfinite(x).all()` stores a mask."""
     dtype = _widest(arrays)
+
+    def again_if_needed(arrays: Arrays) -> jax.Array:
+        def without_overflow() -> jax.Array:
+            return _total([_roots(x, dtype) for x in arrays], dtype)
+
+        plain = _total([_sum(x, dtype) for x in arrays], dtype)
+        return is_finite(jax.lax.cond(is_finite(plain), lambda: plain, without_overflow))
+
     return by_platform(
-        list(arrays),
+        jax.lax.stop_gradient(list(arrays)),
         gpu=lambda arrays: is_finite(_both_sums(arrays)[1]),  # which clipping needs as well
-        other=lambda arrays: is_finite(_total([_shrunk_sum(x, dtype) for x in arrays], dtype)),
+        other=again_if_needed,
     )
 
 
@@ -95,6 +103,18 @@ def _squares(x: jax.Array, dtype: Any, unit: jax.Array | None = None) -> jax.Arr
     return jnp.sum(x * x)
 
 
+@jax.jit
+def _shrunk_squares(x: jax.Array, plain: jax.Array) -> jax.Array:
+    # Each array gets a unit of its own. XLA would take a constant one out of the square, where it
+    # underflows, and on a CPU it would spread a shared one over a temporary.
+    return _squares(x, plain.dtype, jnp.where(plain == 0, plain, _small_unit(plain.dtype)))
+
+
 @jax.jit(static_argnums=1)
-def _shrunk_sum(x: jax.Array, dtype: Any) -> jax.Array:
-    return jnp.sum(x.astype(dtype) * _small_unit(dtype))
+def _sum(x: jax.Array, dtype: Any) -> jax.Array:
+    return jnp.sum(x.astype(dtype))
+
+
+@jax.jit(static_argnums=1)
+def _roots(x: jax.Array, dtype: Any) -> jax.Array:
+    return jnp.sum(jnp.sqrt(jnp.abs(x.astype(dtype))))
