@@ -9,7 +9,17 @@ import nfopt
 PACKAGE = Path(nfopt.__file__).parent
 # From the bottom up. A part may import only those before it.
 PARTS = [
-    *("errors", "arrays", "backend", "schedules", "hypers", "rules", "storage", "wrappers"),
+    *(
+        "errors",
+        "names",
+        "arrays",
+        "backend",
+        "schedules",
+        "hypers",
+        "rules",
+        "storage",
+        "wrappers",
+    ),
     *("plan", "engine", "optimizers", "interop", "autodiff", "train", "checkpoints", "config"),
     *("__init__", "cli", "__main__"),
 ]
@@ -57,7 +67,8 @@ def test_parts_know_no_particular_rule_or_wrapper():
     wrappers = {
         path for path in PACKAGE.glob("wrappers/*.py") if "\n    key = " in path.read_text()
     }
-    assert (len(rules), len(wrappers)) >= (9, 6)
+    assert len(rules) >= 9
+    assert len(wrappers) >= 6
     for path, others in GRAPH.items():
         if part(path) in ("storage", "plan", "engine") or path in wrappers:
             assert not others & (rules | wrappers), path

@@ -27,7 +27,9 @@ PARAMS = arrays(0)
 def close(got, expected):
     def check(a, b):
         assert (a.shape, a.dtype) == (b.shape, b.dtype)
-        np.testing.assert_allclose(np.float64(a), np.float64(b), rtol=2e-5, atol=1e-6)
+        np.testing.assert_allclose(
+            np.float64(a), np.float64(b), rtol=2e-5, atol=1e-6, equal_nan=False
+        )
 
     jax.tree.map(check, got, expected)
 

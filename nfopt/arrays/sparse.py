@@ -7,9 +7,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from nfopt.arrays import varying
-from nfopt.arrays.dtypes import widen
 from nfopt.errors import NfoptError
 
 PADDING = -1
@@ -38,7 +38,7 @@ class SparseGrad:
     def to_dense(self, rows: int) -> jax.Array:
         """The same gradient as an array with that many rows."""
         table = jnp.zeros((rows, *self.values.shape[1:]), self.values.dtype)
-        return table.at[_ids(self.indices, rows)].add(self.values, mode="drop")
+        return table.at[row_ids(narrowed(self).indices, rows)].add(self.values, mode="drop")
 
 
 def is_sparse(node: object) -> bool:
@@ -63,28 +63,21 @@ def check_sparse(grad: SparseGrad, shape: tuple[int, ...]) -> None:
         )
 
 
-def _ids(indices: Any, rows: int) -> jax.Array:
+def narrowed(grad: SparseGrad) -> SparseGrad:
+    """With padding for NumPy's ids that int32 cannot hold. JAX would wrap them onto real rows."""
+    ids = grad.indices
+    if not (isinstance(ids, np.ndarray) and ids.dtype.itemsize > 4):
+        return grad
+    return SparseGrad(
+        np.where((ids >= 0) & (ids < 2**31), ids.astype(np.int32), PADDING), grad.values
+    )
+
+
+def row_ids(indices: Any, rows: int) -> jax.Array:
     """int32 ids, with `rows` for all padding."""
     indices = jnp.asarray(indices)
     fits = (indices >= 0) & (indices <= min(rows - 1, jnp.iinfo(indices.dtype).max))
     return jnp.where(fits, indices.astype(jnp.int32), rows)
-
-
-@functools.partial(jax.jit, static_argnums=1)
-def coalesce(grad: SparseGrad, rows: int) -> SparseGrad:
-    """The same gradient with sorted, distinct ids. Padding has ids from `rows`, and zero values."""
-    ids = _ids(grad.indices, rows)
-    values = widen(grad.values)
-    n = len(ids)
-    if n == 0:
-        return SparseGrad(ids, values)
-    # Sorting the ids alone and searching them is quicker than sorting them with their places.
-    ordered = jax.lax.sort(ids, is_stable=False)
-    slots = jnp.cumsum(jnp.diff(ordered, prepend=ordered[:1]) > 0, dtype=jnp.int32)
-    slots = jnp.where(ordered < rows, slots, n)
-    distinct = (rows + jnp.arange(n, dtype=jnp.int32)).at[slots].set(ordered, mode="drop")
-    targets = jnp.where(ids < rows, jnp.searchsorted(distinct, ids, method="scan_unrolled"), n)
-    return SparseGrad(distinct, jnp.zeros_like(values).at[targets].add(values, mode="drop"))
 
 
 def values_of(grad: Any) -> jax.Array:

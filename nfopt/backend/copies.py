@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from nfopt.backend.branches import cond, select
 from nfopt.backend.platforms import by_platform
 
-Pair = tuple[jax.Array, jax.Array]  # a parameter and its copy
+Pair = tuple[jax.Array, dict[str, jax.Array]]  # a parameter and some of its buffers
 Pairs = dict[str, Pair]
 
 
@@ -24,7 +24,7 @@ def change_where_due(
 
 
 def copy_where_due(due: Mapping[str, jax.Array], pairs: Pairs, scattered: Collection[str]) -> Pairs:
-    """The pairs, in which each copy that is due has become its parameter.
+    """The pairs, each with one buffer, which becomes a copy of the parameter where that is due.
 
     This comes before the update, which changes those that are `scattered` row by row.
     """
@@ -45,13 +45,14 @@ def _any(flags: Mapping[str, jax.Array]) -> jax.Array:
 
 
 @jax.jit
-def _copied(due: jax.Array, param: jax.Array, copy: jax.Array) -> Pair:
-    return param, select(due, param, copy)
+def _copied(due: jax.Array, param: jax.Array, buffers: dict[str, jax.Array]) -> Pair:
+    return param, select(due, dict.fromkeys(buffers, param), buffers)
 
 
 @jax.jit
-def _copied_and_read_back(due: jax.Array, param: jax.Array, copy: jax.Array) -> Pair:
+def _copied_and_read_back(due: jax.Array, param: jax.Array, buffers: dict[str, jax.Array]) -> Pair:
     # The parameter is unchanged. Reading it back makes the update wait for the copy; without that
     # order, XLA duplicates every parameter at every step.
-    copy = select(due, param, copy)
-    return select(due, copy, param), copy
+    _, buffers = _copied(due, param, buffers)
+    (copy,) = buffers.values()
+    return select(due, copy, param), buffers

@@ -15,18 +15,10 @@ def row_max(x: jax.Array, dtype: Any) -> jax.Array:
         return jnp.zeros(x.shape[:-1], dtype)
     return by_platform(
         x,
-        gpu=lambda x: _max_in_short_rows(x, dtype),
+        # Narrowed first, the input would look cheap enough to store.
+        gpu=lambda x: jnp.max(x, axis=-1).astype(dtype),
         other=lambda x: _max_over_two_axes(x.astype(dtype)),
     )
-
-
-def _max_in_short_rows(x: jax.Array, dtype: Any) -> jax.Array:
-    """On a GPU, XLA stores an input that is narrow, or whose rows are too few to fill the chip."""
-    *lead, length = x.shape
-    if length <= 128 or length % 2 or x.size >= 2**19:
-        return jnp.max(x, axis=-1).astype(dtype)
-    halves = jnp.max(x.reshape(*lead, 2, length // 2), axis=-1).astype(dtype)
-    return jnp.max(jax.lax.optimization_barrier(halves), axis=-1)
 
 
 def _max_over_two_axes(x: jax.Array) -> jax.Array:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from nfopt import hypers
+from nfopt.arrays.counts import incremented, would_wrap
 from nfopt.arrays.dtypes import cast_like, maths_dtype, widen
 from nfopt.arrays.jaxprs import reads_input
 from nfopt.arrays.sparse import values_of
@@ -17,18 +18,28 @@ from nfopt.errors import NfoptError, located
 from nfopt.hypers import Hypers
 from nfopt.plan.parts import Group, in_group
 from nfopt.rules.base import Buffers, Rule
-from nfopt.storage import hashing
-from nfopt.storage.precision import COMPENSATION, SCALE, round_stochastically, round_to_nearest
+from nfopt.storage import hashing, weights
+from nfopt.storage.precision import COMPENSATION, SCALE
 from nfopt.storage.rows import Rows
 from nfopt.storage.store import ERROR, EXACT, SketchStore, Store
+from nfopt.wrappers.base import Change
 from nfopt.wrappers.run import Entry
+
+
+def checked_itr(itr: Any) -> Any:
+    if itr is not None and not hypers.is_number(itr):
+        axis = " It seems to carry a device axis." if jnp.ndim(itr) == 1 else ""
+        raise NfoptError(f"itr must be one number, the step count from 0, got {itr!r}.{axis}")
+    if would_wrap(itr):
+        raise NfoptError(f"itr is {itr}, which JAX's integers cannot hold. Pass float(itr).")
+    return itr
 
 
 def group_values(group: Group, itr: Any, changes: Hypers) -> dict[str, Any]:
     """A group's hyperparameters at step `itr`, after its overrides."""
     assert group.rule is not None
     given = {name: changes.get(name, value) for name, value in group.hypers.items()}
-    values = hypers.evaluate(group.rule, given, itr)
+    values = hypers.evaluate(group.rule, given, checked_itr(itr))
     return scale_rate(values, changes.get("lr_scale"))
 
 
@@ -62,7 +73,7 @@ def update(
 ) -> tuple[jax.Array, Entry]:
     """The new parameter and state. `scale` multiplies the rate, and `seed` is for rounding."""
     # With a plain 1, XLA would copy the old count and repeat the sum for each of its readers.
-    dtype, step = maths_dtype(param), entry["step"] + (1 - zero)
+    dtype, step = maths_dtype(param), incremented(entry["step"], 1 - zero)
     rule = _bind(group, shielded(gate, scale_rate(values, scale)), dtype)
     shapes, reads_param = _trace_init(group, path, param)
     if COMPENSATION in entry:
@@ -74,11 +85,8 @@ def update(
         entry = {**entry, **select(both(gate, step == 1), fresh, held)}
 
     rows = Rows.touched_by(grad, param, gate)
-    old, is_narrow = widen(rows.take(param)), param.dtype.itemsize == 2
-
-    def bits(name: str, shape: tuple[int, ...]) -> jax.Array:
-        key = hashing.mix(step.astype(jnp.uint32), reveal(seed, zero))
-        return hashing.random_bits(key, name, rows, shape)
+    old = widen(rows.take(param))
+    bits = functools.partial(_bits, step, seed, zero, rows)
 
     def apply(held: Buffers) -> tuple[jax.Array, Buffers]:
         buffers = jax.tree.map(lambda x: _to_maths(x, dtype), held)
@@ -93,16 +101,33 @@ def update(
                     f"{type(rule).__name__} must return the parameter and its buffers in the "
                     f"shapes it was given, {before}, but returned {after}."
                 )
-        if rest is not None:
-            new, rest = round_to_nearest(new, param.dtype) if is_narrow else (new, 0 * rest)
-            buffers = {**buffers, COMPENSATION: rest}
-        elif is_narrow and group.precision.rounding == "stochastic":
-            new = round_stochastically(new, param.dtype, bits("", new.shape))
-        return new, jax.tree.map(cast_like, dict(buffers), held)
+        new, rest = weights.rounded(group.precision, new, param.dtype, rest is not None, bits)
+        buffers = {**buffers, **rest}
+        return new, jax.tree.map(cast_like, buffers, held)
 
     new, changed = _store(group, rule, path, param, shapes).update(entry, rows, step, bits, apply)
     changed["step"] = select(gate, step, entry["step"])
     return cast_like(rows.put(param, merged_by(entry["step"], new)), param), {**entry, **changed}
+
+
+def rewrite(
+    group: Group, change: Change, param: Any, _: None, entry: Entry, scale: Any, seed: Any
+) -> tuple[jax.Array, Entry]:
+    """The parameter and state after a wrapper's `change`, rounded as an update is."""
+    due, new, buffers = change(group.name, weights.read(group.precision, param, entry), entry)
+
+    def bits(name: str, shape: tuple[int, ...]) -> jax.Array:
+        """Other bits than those of the update before it."""
+        return _bits(entry["step"], seed, 0, Rows(param.shape, None), f"rewrite {name}", shape)
+
+    new, rest = weights.write(group.precision, new, param, entry, bits)
+    param, rest = select(due, (new, rest), (param, {name: entry[name] for name in rest}))
+    return param, {**entry, **buffers, **rest}
+
+
+def _bits(step: jax.Array, seed: Any, zero: Any, rows: Rows, name: str, shape: Any) -> jax.Array:
+    key = hashing.mix(step.astype(jnp.uint32), reveal(seed, zero))
+    return hashing.random_bits(key, name, rows, shape)
 
 
 def _to_maths(buffer: jax.Array, dtype: Any) -> jax.Array:

@@ -1,23 +1,25 @@
 """The compiled step of an optimizer, and the plan that it follows."""
 
+import contextlib
 import functools
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from nfopt import hypers
 from nfopt.arrays import devices, shardings
+from nfopt.arrays.counts import would_wrap
 from nfopt.arrays.trees import RESERVED
-from nfopt.engine import lifting, packing, wrapping
+from nfopt.engine import lifting, packing, single, wrapping
 from nfopt.engine.layout import Layout
 from nfopt.errors import NfoptError
 from nfopt.hypers import Hypers, declared
 from nfopt.plan.build import with_top
 from nfopt.plan.overrides import Changes
 from nfopt.plan.parts import Layer, Plan
+from nfopt.schedules import as_float
 from nfopt.wrappers.run import Run
 
 
@@ -50,23 +52,23 @@ class Stepper:
         params_only: bool = False,
     ) -> Run:
         """Runs `layers` and the engine."""
-        if itr is not None and not hypers.is_number(itr):
-            axis = " It seems to carry a device axis." if jnp.ndim(itr) == 1 else ""
-            raise NfoptError(f"itr must be one number, the step count from 0, got {itr!r}.{axis}")
-        args = (itr, changes, dict(keywords), self._live)
+        numbers = (changes, dict(keywords), self._live)
+        args = (single.checked_itr(itr), *jax.tree.map(_float_if_large, numbers))
         return self.apply(_step, tuple(layers), run, *args, params_only=params_only)
 
     def apply(
         self, function: Any, static: Any, run: Run, *args: Any, params_only: bool = False
     ) -> Run:
         """`function(plan, static, run, *args)`, compiled. Results stay where their inputs were."""
-        self.traced = self.traced or isinstance(jax.lax.full((), 0), jax.core.Tracer)
+        with jax.transfer_guard_host_to_device("allow"):
+            self.traced = self.traced or isinstance(jax.lax.full((), 0), jax.core.Tracer)
         if self._compiled is None:
             self._compiled = jax.jit(
                 functools.partial(_apply, self.plan), static_argnums=(0, 1, 2, 3)
             )
         lift = not params_only and any(map(lifting.is_from_pmap, run.params.values()))
-        new = self._compiled(function, static, params_only, lift, run, args)
+        with _numbers_may_move(run, args):
+            new = self._compiled(function, static, params_only, lift, run, args)
         placed = devices.placement(next(iter(jax.tree.leaves(new)), None))
         if placed is not None and placed.num_devices > 1:
             return shardings.placed_like(new, _results(run, params_only))
@@ -105,6 +107,17 @@ class Stepper:
                     f"{sorted(entry)}. Build a new optimizer, and carry the states over with adopt."
                 )
         return layout
+
+
+def _float_if_large(number: Any) -> Any:
+    return as_float(number) if would_wrap(number) else number
+
+
+def _numbers_may_move(run: Run, args: Any) -> contextlib.AbstractContextManager[Any]:
+    """Under a transfer guard, lets `itr` and overrides go to the device, but no array of a run."""
+    if jax.tree.leaves(args) and all(isinstance(x, jax.Array) for x in jax.tree.leaves(run)):
+        return jax.transfer_guard("allow")
+    return contextlib.nullcontext()
 
 
 def _warn(message: str) -> None:

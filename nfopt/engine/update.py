@@ -7,7 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from nfopt.arrays.sparse import coalesce, is_sparse
+from nfopt.arrays.counts import incremented
+from nfopt.arrays.sparse import is_sparse
 from nfopt.arrays.trees import RESERVED
 from nfopt.backend.branches import select, shielded
 from nfopt.backend.scalars import cpu_opaque_zero, hide
@@ -16,6 +17,8 @@ from nfopt.hypers import Hypers
 from nfopt.plan.parts import Group, Plan, in_group
 from nfopt.rules.registry import require_rowwise
 from nfopt.storage.hashing import seed_of
+from nfopt.storage.rows import coalesce
+from nfopt.wrappers.base import Change, Rewrite
 from nfopt.wrappers.run import Entry, Run
 
 
@@ -41,16 +44,36 @@ def update(plan: Plan, values: Mapping[str, Hypers], run: Run) -> Run:
         for path, grad in grads.items():
             label = path if group.rule and group.rule._reads_path else group.paths[0]
             update_here = functools.partial(update_array, label)
-            param, entry, own = params[path], entries[path], _scale_and_seed(plan, group, path)
-            if entry["step"].ndim:
-                each = [_scale_and_seed(plan, group, member) for member in plan.stacks[path]]
-                own = jax.tree.map(lambda *numbers: jnp.array(numbers), *each)
-                update_here = functools.partial(_update_stack, update_here)
-            elif jnp.ndim(param) > plan.trained[path].ndim:
-                update_here = functools.partial(_update_lifted, update_here)
-            params[path], entries[path] = update_here(param, grad, entry, *own)
-    shared["count"] = select(run.gate, shared["count"] + 1, shared["count"])
+            params[path], entries[path] = _on_each(
+                plan, update_here, path, params[path], grad, entries[path]
+            )
+    shared["count"] = select(run.gate, incremented(shared["count"]), shared["count"])
     return run.replace(params=params, entries=entries, shared=shared)
+
+
+def rewriter(plan: Plan, change: Change) -> Rewrite:
+    """How a wrapper changes parameters: see `Call.rewriter`."""
+    rewrite = jax.jit(lambda group, *args: single.rewrite(group, change, *args), static_argnums=0)
+
+    def rewrite_at(path: str, param: jax.Array, entry: Entry) -> tuple[jax.Array, Entry]:
+        rewrite_here = functools.partial(rewrite, plan.group_of[path])
+        return _on_each(plan, rewrite_here, path, param, None, entry)
+
+    return rewrite_at
+
+
+def _on_each(
+    plan: Plan, function: Any, path: str, param: Any, grad: Any, entry: Entry
+) -> tuple[Any, Entry]:
+    """`function(param, grad, entry, scale, seed)`, which is for one plain parameter."""
+    group = plan.group_of[path]
+    if entry["step"].ndim:
+        each = [_scale_and_seed(plan, group, member) for member in plan.stacks[path]]
+        own = jax.tree.map(lambda *numbers: jnp.array(numbers), *each)
+        return _update_stack(function, param, grad, entry, *own)
+    if jnp.ndim(param) > plan.trained[path].ndim:
+        return _update_lifted(function, param, grad, entry, *_scale_and_seed(plan, group, path))
+    return function(param, grad, entry, *_scale_and_seed(plan, group, path))
 
 
 def _scale_and_seed(plan: Plan, group: Group, path: str) -> tuple[Any, Any]:

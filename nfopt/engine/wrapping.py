@@ -9,7 +9,7 @@ from nfopt.arrays.dtypes import cast_like
 from nfopt.backend.branches import Gate, shielded
 from nfopt.backend.scalars import pooled
 from nfopt.engine import single
-from nfopt.engine.update import coalesced, update
+from nfopt.engine.update import coalesced, rewriter, update
 from nfopt.errors import NfoptError
 from nfopt.hypers import Hypers
 from nfopt.plan.parts import Layer, Plan
@@ -33,7 +33,10 @@ def bind(
         return layer.wrapper(**shielded(gate, hypers.evaluate(layer.wrapper, given, itr)))
 
     groups = {group.name: of_group(group.name) for group in plan.active if layer.wrapper.per_group}
-    return of_group(None), Call(keywords, lambda path: plan.group_of[path].name, groups)
+    call = Call(
+        keywords, lambda path: plan.group_of[path].name, groups, functools.partial(rewriter, plan)
+    )
+    return of_group(None), call
 
 
 def run_layers(

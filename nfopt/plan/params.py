@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from nfopt.arrays import devices
-from nfopt.arrays.sparse import check_sparse, is_sparse, values_of
+from nfopt.arrays.sparse import check_sparse, is_sparse, narrowed, values_of
 from nfopt.arrays.trees import RESERVED, Flat, Keys, PyTree, is_array, is_trainable
 from nfopt.errors import NfoptError, located, nearest, some
 
@@ -126,6 +126,7 @@ def select(
         if what == "gradient" and is_sparse(leaf):
             with located(f"The SparseGrad at {path!r}"):
                 check_sparse(leaf, expected.shape)
+            chosen[path] = narrowed(leaf)
             continue
         if jnp.shape(leaf) != (shape := lead + expected.shape):
             raise NfoptError(shape_message(f"{what} at {path!r}", jnp.shape(leaf), shape))

@@ -3,6 +3,7 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
+from nfopt.arrays.dtypes import root
 from nfopt.hypers import Scalar, hyper
 from nfopt.rules.base import Buffers, Rule, decayed
 from nfopt.rules.registry import register
@@ -46,4 +47,4 @@ class Adagrad(Rule):
     ) -> tuple[jax.Array, Buffers]:
         g = decayed(grad, param, self.weight_decay)
         s = buffers["sum_sq"] + g**2
-        return param - self.lr * g / (jnp.sqrt(s) + self.eps), {"sum_sq": s}
+        return param - self.lr * g / (root(s) + self.eps), {"sum_sq": s}

@@ -3,6 +3,7 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
+from nfopt.arrays.dtypes import root
 from nfopt.errors import NfoptError
 from nfopt.hypers import Scalar, hyper
 from nfopt.rules.base import Buffers, Rule, bias_correction, decayed
@@ -17,7 +18,7 @@ class Adam(Rule):
         g <- g + weight_decay * p
         m <- beta1 * m + (1 - beta1) * g
         v <- beta2 * v + (1 - beta2) * g^2
-        p <- p - lr * (m / (1 - beta1^t)) / (sqrt(v / (1 - beta2^t)) + eps)
+        p <- p - lr * (m / (1 - beta1^t)) / (sqrt(v / (1 - beta2^t) + eps_root) + eps)
 
     The buffers `exp_avg` (m) and `exp_avg_sq` (v) start at 0.
 
@@ -32,6 +33,7 @@ class Adam(Rule):
         weight_decay: The factor of an L2 penalty, or `None`.
         use_adamw: Decay as p <- p * (1 - lr * weight_decay) first, and leave g alone.
         amsgrad: Use `max_exp_avg_sq`, the running maximum of v, in place of v.
+        eps_root: Added inside the root, as in optax. It bounds derivatives through the step.
     """
 
     lr: Scalar = hyper(within="[0, inf)")
@@ -41,6 +43,7 @@ class Adam(Rule):
     weight_decay: Scalar | None = hyper(None, "[0, inf)")
     use_adamw: bool | None = None
     amsgrad: bool | None = False
+    eps_root: Scalar = hyper(0, "[0, inf)")
 
     non_negative = ("exp_avg_sq", "max_exp_avg_sq")
     rowwise = True
@@ -66,7 +69,7 @@ class Adam(Rule):
             param = param * (1 - self.lr * self.weight_decay)
 
         new = {}
-        m, rate, root = grad, self.lr, jnp.abs(grad)
+        m, rate = grad, self.lr
         if self.beta1 is not None:
             m = new["exp_avg"] = self.beta1 * buffers["exp_avg"] + (1 - self.beta1) * grad
             rate = self.lr / bias_correction(self.beta1, t)
@@ -74,8 +77,10 @@ class Adam(Rule):
             v = new["exp_avg_sq"] = self.beta2 * buffers["exp_avg_sq"] + (1 - self.beta2) * grad**2
             if self.amsgrad:
                 v = new["max_exp_avg_sq"] = jnp.maximum(buffers["max_exp_avg_sq"], v)
-            root = jnp.sqrt(v / bias_correction(self.beta2, t))
-        return param - rate * m / (root + self.eps), new
+            size = root(v / bias_correction(self.beta2, t) + self.eps_root)
+        else:
+            size = jnp.where(self.eps_root > 0, root(grad**2 + self.eps_root), jnp.abs(grad))
+        return param - rate * m / (size + self.eps), new
 
     def bound(self, buffers: Buffers) -> Buffers:
         if self.beta1 is None or self.beta2 is None:
@@ -83,7 +88,7 @@ class Adam(Rule):
         # By Cauchy-Schwarz, m^2 <= v * (1 - beta1)^2 / ((1 - beta2) * (1 - beta1^2 / beta2)).
         # The floor is for beta1^2 >= beta2, where Adam itself has no such bound.
         gap = jnp.maximum(1 - self.beta1**2 / (self.beta2 + 1e-30), 1e-4)
-        most = (1 - self.beta1) * jnp.sqrt(buffers["exp_avg_sq"] / ((1 - self.beta2) * gap))
+        most = (1 - self.beta1) * root(buffers["exp_avg_sq"] / ((1 - self.beta2) * gap))
         return {**buffers, "exp_avg": jnp.clip(buffers["exp_avg"], -most, most)}
 
 

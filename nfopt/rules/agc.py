@@ -4,7 +4,7 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
-from nfopt.arrays.dtypes import widen
+from nfopt.arrays.dtypes import root, widen
 from nfopt.errors import NfoptError
 from nfopt.hypers import Scalar, hyper
 from nfopt.rules.base import Buffers
@@ -67,7 +67,7 @@ def compute_norm(x: jax.Array, axis: int | Sequence[int] | None, keepdims: bool)
     """The L2 norm of `x` over `axis`, summed in float32 or wider."""
     x = jnp.asarray(x)
     wide = widen(x)
-    norm = jnp.sqrt(jnp.sum(wide * wide, axis=axis, keepdims=keepdims))
+    norm = root(jnp.sum(wide * wide, axis=axis, keepdims=keepdims))
     return norm.astype(x.dtype) if jnp.issubdtype(x.dtype, jnp.floating) else norm
 
 

@@ -3,6 +3,7 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
+from nfopt.arrays.dtypes import root
 from nfopt.hypers import Scalar, hyper
 from nfopt.rules.base import Buffers, Rule, decayed
 from nfopt.rules.registry import register
@@ -39,4 +40,4 @@ class Fromage(Rule):
         return (kept * param - rate * grad) * (1 + self.lr**2) ** -0.5, {}
 
     def _norm(self, x: jax.Array) -> jax.Array:
-        return jnp.maximum(jnp.sqrt(jnp.sum(x * x)), self.eps)
+        return jnp.maximum(root(jnp.sum(x * x)), self.eps)

@@ -4,6 +4,7 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 
+from nfopt.arrays.dtypes import root
 from nfopt.errors import NfoptError
 from nfopt.hypers import Scalar, hyper
 from nfopt.rules.base import Buffers, Rule
@@ -93,5 +94,5 @@ def orthogonalize(x: jax.Array, steps: int, eps: Scalar) -> jax.Array:
         polynomial = b * gram + c * (gram @ gram)
         return a * x + (x @ polynomial if is_tall else polynomial @ x)
 
-    norm = jnp.sqrt(jnp.sum(x * x, axis=(-2, -1), keepdims=True))
+    norm = root(jnp.sum(x * x, axis=(-2, -1), keepdims=True))
     return jax.lax.fori_loop(0, steps, iterate, x / jnp.maximum(norm, eps))

@@ -3,9 +3,10 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
+from nfopt.arrays.dtypes import root
 from nfopt.hypers import Scalar, hyper
 from nfopt.rules.base import Buffers, Rule, bias_correction
-from nfopt.rules.matrices import matrix_shape, product
+from nfopt.rules.matrices import eigenvectors, matrix_shape, orthonormal, product
 from nfopt.rules.registry import register
 
 Arrays = tuple[jax.Array, ...]
@@ -67,6 +68,7 @@ class SOAP(Rule):
         shape = matrix_shape(param.shape, self.stack_axes) or param.shape
         g, m, v = (x.reshape(shape) for x in (grad, buffers["exp_avg"], buffers["exp_avg_sq"]))
         bases = {side: buffers[f"{side}_basis"] for side in SIDES if side in buffers}
+        g = _capped(g) if bases else g
         # At the first step the bases are zero, which leaves m and v zero as well.
         count, rotated_g = t - 1 if bases else t, _rotate(g, bases)
         # m is kept rotated: rounding errors then stay in proportion to the v that divides them.
@@ -74,7 +76,7 @@ class SOAP(Rule):
         v = self.beta2 * v + (1 - self.beta2) * rotated_g**2
         m_hat = m / bias_correction(self.beta1, jnp.maximum(count, 1))
         v_hat = v / bias_correction(self.beta2, jnp.maximum(count, 1))
-        rotated = jnp.where(count > 0, m_hat / (jnp.sqrt(v_hat) + self.eps), 0)
+        rotated = jnp.where(count > 0, m_hat / (root(v_hat) + self.eps), 0)
         direction = _rotate(rotated, {side: q.mT for side, q in bases.items()})
         if self.weight_decay is not None:
             param = param * (1 - jnp.minimum(count, 1) * self.lr * self.weight_decay)
@@ -91,18 +93,24 @@ class SOAP(Rule):
         """One side's basis, and m and v in it."""
 
         def start(q: jax.Array, m: jax.Array, v: jax.Array) -> Arrays:
-            return jnp.linalg.eigh(gram)[1][..., ::-1], m, v
+            return eigenvectors(gram), m, v
 
         def iterate(q: jax.Array, m: jax.Array, v: jax.Array) -> Arrays:
             moved = product(gram, q)
             order = jnp.argsort(-jnp.sum(q * moved, axis=-2, keepdims=True), axis=-1)
-            new = jnp.linalg.qr(jnp.take_along_axis(moved, order, axis=-1))[0]
+            new = orthonormal(jnp.take_along_axis(moved, order, axis=-1))
             v = jnp.take_along_axis(v, order.mT if side == "left" else order, SIDES[side])
             return new, _rotate(m, {side: product(q.mT, new)}), v
 
         due = count % self.precondition_frequency == 0
         case = jnp.where(count == 0, 1, jnp.where(due, 2, 0))
         return jax.lax.switch(case, [lambda *same: same, start, iterate], *old)
+
+
+def _capped(g: jax.Array) -> jax.Array:
+    """Finite values are cut off at 2^48 in float32, so that sums of their squares stay finite."""
+    most = 2.0 ** (3 * jnp.finfo(g.dtype).maxexp // 8)
+    return jnp.where(jnp.isfinite(g), jnp.clip(g, -most, most), g)
 
 
 def _rotate(x: jax.Array, bases: dict[str, jax.Array]) -> jax.Array:

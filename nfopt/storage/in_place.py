@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 from nfopt.arrays import varying
 from nfopt.arrays.jaxprs import bind, is_literal, reads_input
-from nfopt.storage.precision import Arrays, Format, RandomBits
+from nfopt.storage.precision import Arrays, Format, RandomBits, with_derivative_of
 
 Apply = Callable[[Arrays], tuple[Any, Arrays]]  # the rule: buffers -> (a result, new buffers)
 _COSTLY = ("dot_general", "conv_general", "cond", "scan", "while", "sort", "reduce_sum")
@@ -67,16 +67,7 @@ def update(
             if form := recurrent.get(id(var)):
                 encoded[form.name] = form.encode(value, bits, twin)
                 as_stored, twin = both(form, encoded[form.name])
-                values[var] = _with_derivative_of(value, as_stored), twin
+                values[var] = with_derivative_of(value, as_stored), twin
     result, new = jax.tree.unflatten(results, read(jaxpr.outvars, 0))
     parts = (encoded.get(name) or form.encode(new[name], bits) for name, form in formats.items())
     return result, {key: array for part in parts for key, array in part.items()}
-
-
-@jax.custom_jvp
-def _with_derivative_of(exact: jax.Array, rounded: jax.Array) -> jax.Array:
-    """`rounded`. Its own derivative is zero, which would stop a gradient through the step."""
-    return rounded
-
-
-_with_derivative_of.defjvp(lambda primals, tangents: (primals[1], tangents[0]))

@@ -22,6 +22,7 @@ RandomBits = Callable[[str, tuple[int, ...]], jax.Array]  # (name, shape) -> 32 
 COMPENSATION = "compensation"
 SCALE = "_scale"  # the ending of the name of an int8 buffer's scales
 BLOCK = 256
+_ONE, _INFINITY, _COARSE = 1016, 2040, 2048  # two levels, and the bit above them
 DTYPES = Hyper(kind="static", choices=("float32", "bfloat16", "int8"))
 ROUNDINGS = Hyper(kind="static", choices=("compensated", "stochastic", "nearest"))
 
@@ -133,6 +134,10 @@ class Int8(Format):
     rounded up, so a new scale never moves a value off the grid. The codes reach 16 octaves down for
     a signed buffer, below which it is at random 0 or the lowest code. They reach 32 for a
     non-negative one, below which it rounds up: a denominator must not vanish.
+
+    An outlier would push the rest of its block below those bounds. So a block is *coarse*, with
+    one code for each octave, while its largest is over 1 and the other half of the block is nearly
+    out of reach; or while it is over 2^32 (2^64 if non-negative). Its scale has `_COARSE` added.
     """
 
     @property
@@ -144,16 +149,16 @@ class Int8(Format):
         return 127 if self.signed else 255
 
     def encode(self, value: Any, random_bits: RandomBits, twin: Any = None) -> Arrays:
-        scale = _block_max(_level(value if twin is None else twin, 2**20 - 1))
-        noise = random_bits(self.name, value.shape) >> 12
-        level = _level(value, noise)
-        lowest = _spread(scale.astype(jnp.int32), level.shape) - self._top + 1
-        code = jnp.clip(level - lowest + 1, 1, self._top)
+        scale = self._scale(_level(value if twin is None else twin, 2**20 - 1))
+        lowest, shift = self._grid(scale, value.shape)
+        noise = random_bits(self.name, value.shape)
+        level = _level(value, noise >> (12 - shift).astype(jnp.uint32))
+        code = jnp.clip(((level - lowest) >> shift) + 1, 1, self._top)
         is_kept = level > 0
         if self.signed:
-            share = (noise.astype(jnp.float32) + 0.5) * 2.0**-20
+            share = ((noise >> 12).astype(jnp.float32) + 0.5) * 2.0**-20
             is_kept &= jnp.abs(value).astype(jnp.float32) / _size(jnp.maximum(lowest, 8)) > share
-            is_kept |= level >= 2040  # infinity and NaN
+            is_kept |= level >= _INFINITY  # and NaN
         code, zero = (jnp.where(value < 0, -code, code), 0) if self.signed else (code - 128, -128)
         # Selected in int8: XLA would repeat a final cast, and all before it, for every reader.
         code = jnp.where(is_kept, code.astype(jnp.int8), jnp.int8(zero))
@@ -161,14 +166,28 @@ class Int8(Format):
 
     def decode(self, stored: Arrays) -> Any:
         code = stored[self.name].astype(jnp.int32) + (0 if self.signed else 128)
-        scale = _spread(stored[self.name + SCALE].astype(jnp.int32), code.shape)
-        level = jnp.where(code == 0, 0, jnp.abs(code) + scale - self._top)
-        size = _size(level)
+        lowest, shift = self._grid(stored[self.name + SCALE], code.shape)
+        size = _size(jnp.where(code == 0, 0, lowest + ((jnp.abs(code) - 1) << shift)))
         return jnp.where(code < 0, -size, size).astype(self.dtype)
+
+    def _scale(self, level: jax.Array) -> jax.Array:
+        halves = row_max(_in_half_blocks(level), jnp.int16)
+        first, second = halves[..., 0], halves[..., 1]
+        top, other = jnp.maximum(first, second), jnp.minimum(first, second)
+        is_alone = (top > _ONE) & (other > 0) & (top - other > self._top - 32)
+        is_huge = top > _ONE + 2 * self._top
+        is_coarse = (is_alone | is_huge) & (top <= _INFINITY)
+        return jnp.where(is_coarse, ((top + 7) & -8) + _COARSE, top)
+
+    def _grid(self, scale: jax.Array, shape: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
+        """For each element, the level of its lowest code, and log2 of the levels between codes."""
+        shift = 3 * (scale >> 11)
+        lowest = (scale & (_COARSE - 1)) - ((self._top - 1) << shift)
+        return _spread(lowest.astype(jnp.int32), shape), _spread(shift.astype(jnp.int32), shape)
 
 
 def _level(value: jax.Array, carry: Any) -> jax.Array:
-    """Rounded up if `carry`, added to the 20 bits that are dropped, overflows them."""
+    """Rounded up by `carry`, which is added to the bits before the low 20 are dropped."""
     level = (_bits(jnp.abs(value.astype(jnp.float32))) + carry) >> 20
     return jnp.minimum(level.astype(jnp.int32), 2047)  # still NaN
 
@@ -190,11 +209,16 @@ def _blocks(length: int) -> tuple[int, int]:
     return count, math.ceil(length / count)
 
 
-def _block_max(level: jax.Array) -> jax.Array:
+def _in_half_blocks(level: jax.Array) -> jax.Array:
     *lead, length = lines = _lines(level.shape)
     count, size = _blocks(length)
-    padded = jnp.pad(level.reshape(lines), [(0, 0)] * len(lead) + [(0, count * size - length)])
-    return row_max(padded.reshape(*lead, count, size), jnp.int16)
+    blocks = _padded(level.reshape(lines), count * size).reshape(*lead, count, size)
+    half = math.ceil(size / 2)
+    return _padded(blocks, 2 * half).reshape(*lead, count, 2, half)
+
+
+def _padded(x: jax.Array, length: int) -> jax.Array:
+    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, length - x.shape[-1])])
 
 
 def _spread(scale: jax.Array, shape: tuple[int, ...]) -> jax.Array:
@@ -204,6 +228,15 @@ def _spread(scale: jax.Array, shape: tuple[int, ...]) -> jax.Array:
 
 def _bits(x: jax.Array) -> jax.Array:
     return jax.lax.bitcast_convert_type(x, jnp.uint32)
+
+
+@jax.custom_jvp
+def with_derivative_of(exact: jax.Array, rounded: jax.Array) -> jax.Array:
+    """`rounded`. Its own derivative is zero, which would stop a gradient through the step."""
+    return rounded
+
+
+with_derivative_of.defjvp(lambda primals, tangents: (primals[1], tangents[0]))
 
 
 def round_stochastically(value: jax.Array, dtype: Any, bits: jax.Array) -> jax.Array:

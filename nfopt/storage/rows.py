@@ -6,8 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from nfopt.arrays.sparse import is_sparse
+from nfopt.arrays.dtypes import widen
+from nfopt.arrays.sparse import SparseGrad, is_sparse, row_ids
 from nfopt.backend.branches import Gate, select
+from nfopt.backend.scatters import add_rows
 
 
 @dataclass(frozen=True)
@@ -47,3 +49,20 @@ class Rows:
         return array.at[select(self.gate, self.ids, padding)].set(
             rows.astype(array.dtype), mode="drop", indices_are_sorted=True, unique_indices=True
         )
+
+
+@jax.jit(static_argnums=1)
+def coalesce(grad: SparseGrad, rows: int) -> SparseGrad:
+    """The same gradient with sorted, distinct ids. Padding has ids from `rows`, and zero values."""
+    ids = row_ids(grad.indices, rows)
+    values = widen(grad.values)
+    n = len(ids)
+    if n == 0:
+        return SparseGrad(ids, values)
+    # Sorting the ids alone and searching them is quicker than sorting them with their places.
+    ordered = jax.lax.sort(ids, is_stable=False)
+    slots = jnp.cumsum(jnp.diff(ordered, prepend=ordered[:1]) > 0, dtype=jnp.int32)
+    slots = jnp.where(ordered < rows, slots, n)
+    distinct = (rows + jnp.arange(n, dtype=jnp.int32)).at[slots].set(ordered, mode="drop")
+    targets = jnp.where(ids < rows, jnp.searchsorted(distinct, ids, method="scan_unrolled"), n)
+    return SparseGrad(distinct, add_rows(jnp.zeros_like(values), targets, values))

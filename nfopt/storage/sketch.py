@@ -14,6 +14,7 @@ import jax.numpy as jnp
 
 from nfopt import hypers
 from nfopt.backend.branches import both
+from nfopt.backend.scatters import add_rows
 from nfopt.errors import NfoptError
 from nfopt.hypers import hyper
 from nfopt.storage.hashing import mix
@@ -118,7 +119,7 @@ class CountSketch:
         # If c rows each added their change, a moving average would multiply their bucket by
         # 1 - c * (1 - beta), which diverges for large c. So the bucket takes their mean.
         share = cells.signs(sketch.dtype) / cells.sharers(sketch.dtype)
-        return cells.of(sketch).add(share * (new - old)[None], mode="drop")
+        return jax.vmap(add_rows)(sketch, cells.buckets, share * (new - old)[None])
 
 
 class CountMinSketch:
@@ -138,7 +139,7 @@ class CountMinSketch:
         # one that shrinks lowers it by the change. The bucket takes the largest of these, so it
         # stays bounded and non-negative however many rows share it.
         held, old, new = cells.read(sketch), old[None], new[None]
-        wanted = jnp.maximum(held - jnp.maximum(old - new, 0), new)
+        wanted = jnp.maximum(held - jnp.where(old > new, old - new, 0), new)
         return cells.of(cells.of(sketch).set(wanted, mode="drop")).max(wanted, mode="drop")
 
 

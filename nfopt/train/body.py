@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from nfopt import names
+from nfopt.arrays.counts import LAST, incremented
 from nfopt.arrays.dtypes import cast_like
 from nfopt.arrays.trees import RESERVED, Flat, PyTree, map_floats
 from nfopt.backend.branches import Gate, select, shielded, usually
@@ -78,13 +80,17 @@ class Body:
             moved = map_floats(
                 lambda x, e: ema.average(e, x, before["count"]), model_state, averaged
             )
-            averaged = _choose(after["count"] > before["count"], moved, averaged)
+            updated = (after["count"] > before["count"]) | (counts & (before["count"] == LAST))
+            averaged = _choose(updated, moved, averaged)
 
         # The rates that this step used, and the counters as it leaves them.
         own = opt.metrics(opt_states, before["count"], overrides=overrides)
+        own = {name: own[name] for name in names.ours("metrics", own, outcome.metrics)}
         if twice := own.keys() & outcome.metrics.keys():
             raise NfoptError(f"The optimizer reports {some(twice)} itself. Rename that metric.")
-        state = TrainState(params, model_state, opt_states, state.rng, state.step + 1, averaged)
+        state = TrainState(
+            params, model_state, opt_states, state.rng, incremented(state.step), averaged
+        )
         return state, {**outcome.metrics, **own}
 
     def _update(self, state: TrainState, grads: Arrays, weight: jax.Array, overrides: Any) -> Any:

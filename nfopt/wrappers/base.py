@@ -12,6 +12,9 @@ from nfopt.backend.branches import Gate
 from nfopt.wrappers.run import Entry, Run
 
 Inner = Callable[[Run], Run]
+# (a group's name, one parameter's exact weights, its state) -> (whether due, weights, buffers)
+Change = Callable[[str, jax.Array, Entry], tuple[jax.Array, jax.Array, Entry]]
+Rewrite = Callable[[str, jax.Array, Entry], tuple[jax.Array, Entry]]  # takes a path first
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,8 @@ class Call:
     keywords: Mapping[str, Any]
     group: Callable[[str], str]  # the name of a path's group
     by_group: Mapping[str, Any]  # the wrapper with each group's values, if it is `per_group`
+    # The only way for a wrapper to write parameters, as it honours their `rounding`.
+    rewriter: Callable[[Change], Rewrite]
 
     def at(self, path: str) -> Any:
         return self.by_group[self.group(path)]

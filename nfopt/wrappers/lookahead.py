@@ -5,13 +5,15 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 
-from nfopt.arrays.dtypes import cast_like
 from nfopt.backend.branches import both, select
 from nfopt.backend.copies import Pair, change_where_due
 from nfopt.hypers import Scalar, cast, hyper
+from nfopt.storage.precision import COMPENSATION, SCALE
 from nfopt.wrappers.base import Call, Inner
 from nfopt.wrappers.run import Entry, Run
 from nfopt.wrappers.trailing import Trailing
+
+_WRITTEN = ("slow", COMPENSATION, COMPENSATION + SCALE)
 
 
 @dataclass(frozen=True)
@@ -52,36 +54,43 @@ class Lookahead(Trailing):
     def update(self, run: Run, inner: Inner, call: Call) -> Run:
         paths, gate = list(run.grads), run.gate
         run = inner(self.started(run))
-        steps = {path: run.entries[path]["step"] for path in paths}
-        due = {p: both(gate, jax.lax.rem(steps[p], jnp.int32(call.at(p).k)) == 0) for p in paths}
 
-        @functools.partial(jax.jit, static_argnums=0)
-        def sync(group: str, param: jax.Array, slow: jax.Array, step: Any, due: Any) -> Pair:
+        def is_due(own: Lookahead, entry: Entry) -> jax.Array:
+            return both(gate, jax.lax.rem(entry["step"], jnp.int32(own.k)) == 0)
+
+        def sync(group: str, fast: jax.Array, entry: Entry) -> Any:
             # The start has been taken, even if this is the first update.
             own = call.by_group[group]
-            ready = own.is_ready(step - 1, run.shared) | (own.init_slow == "start")
-            slow = select(due, own._pulled(param, slow, ready), slow)
-            return select(due, slow, param), slow
+            ready = own.is_ready(entry["step"] - 1, run.shared) | (own.init_slow == "start")
+            return own._pulled(is_due(own, entry), ready, fast, entry["slow"])
 
-        def sync_pair(path: str, pair: Pair) -> Pair:
-            return sync(call.group(path), *pair, steps[path], due[path])
+        rewrite = call.rewriter(sync)
 
-        return self.changed(run, paths, functools.partial(change_where_due, due, sync_pair))
+        def synced(path: str, pair: Pair) -> Pair:
+            param, entry = rewrite(path, pair[0], pair[1] | {"step": run.entries[path]["step"]})
+            return param, {name: entry[name] for name in pair[1]}
+
+        due = {path: is_due(call.at(path), run.entries[path]) for path in paths}
+        return self.changed(run, paths, functools.partial(change_where_due, due, synced), _WRITTEN)
 
     def sync_now(self, run: Run, call: Call) -> Run:
         """Makes the move for every parameter, whatever its count."""
-        params, slow = {}, {}
+
+        def sync(group: str, fast: jax.Array, entry: Entry) -> Any:
+            own = call.by_group[group]
+            return own._pulled(True, own.is_ready(entry["step"], run.shared), fast, entry["slow"])
+
+        rewrite, params, entries = call.rewriter(sync), {}, {}
         for path, entry in run.entries.items():
-            own = call.at(path)
-            ready = own.is_ready(entry["step"], run.shared)
-            slow[path] = {"slow": own._pulled(run.params[path], entry["slow"], ready)}
-            # A copy, so that params and states can be donated together.
-            params[path] = cast_like(jnp.copy(slow[path]["slow"]), run.params[path])
-        run = run.replace(params=params).with_buffers(slow)
+            params[path], entries[path] = rewrite(path, run.params[path], entry)
+        run = run.replace(params=params, entries=entries)
         if "synced_early" in run.shared:
             run = run.with_shared(synced_early=run.shared["synced_early"] | True)
         return run
 
-    def _pulled(self, param: jax.Array, slow: jax.Array, ready: jax.Array) -> jax.Array:
-        fast = param.astype(slow.dtype)
-        return select(ready, slow + cast(self.alpha, slow.dtype) * (fast - slow), fast)
+    def _pulled(self, due: Any, ready: jax.Array, fast: jax.Array, slow: jax.Array) -> Any:
+        """The result of a `Change`."""
+        fast = fast.astype(slow.dtype)
+        pulled = select(ready, slow + cast(self.alpha, slow.dtype) * (fast - slow), fast)
+        slow = select(due, pulled, slow)
+        return due, slow, {"slow": slow}

@@ -1,5 +1,6 @@
 """Norms, checks and scaling of gradients, dense or sparse."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,6 +23,8 @@ def all_finite(grads: Mapping[str, Any]) -> jax.Array:
 @jax.jit
 def scaled(grad: Any, *factors: Any) -> Any:
     """A dense or sparse gradient times each factor in turn, in float32 or wider."""
-    for factor in factors:
-        grad = map_values(lambda x, by=factor: widen(x) * jnp.asarray(by, maths_dtype(x)), grad)
-    return grad
+
+    def scale(x: jax.Array) -> jax.Array:
+        return math.prod((jnp.asarray(by, maths_dtype(x)) for by in factors), start=widen(x))
+
+    return map_values(scale, grad)

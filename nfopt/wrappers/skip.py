@@ -3,6 +3,7 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
+from nfopt.arrays.counts import incremented
 from nfopt.backend.branches import both
 from nfopt.wrappers.base import Call, Inner, Wrapper, update_when
 from nfopt.wrappers.norms import all_finite
@@ -24,7 +25,9 @@ class SkipNonFinite(Wrapper):
 
     def update(self, run: Run, inner: Inner, call: Call) -> Run:
         finite = all_finite(run.grads) & all_finite(run.nearby_grads)
-        skipped = run.shared["skipped_steps"] + both(run.gate, ~finite).astype(jnp.int32)
+        skipped = incremented(
+            run.shared["skipped_steps"], both(run.gate, ~finite).astype(jnp.int32)
+        )
         return update_when(finite, inner, run).with_shared(skipped_steps=skipped)
 
     def metrics(self, shared: Entry) -> dict[str, jax.Array]:

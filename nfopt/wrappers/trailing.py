@@ -1,5 +1,6 @@
 """What EMA and Lookahead share: a copy of the weights that trails the trained ones."""
 
+import functools
 from collections.abc import Callable, Collection
 
 import jax
@@ -32,13 +33,20 @@ class Trailing(Wrapper):
         """`run`, with the copy taken of each parameter that is about to have its first update."""
         first = {path: both(run.gate, run.entries[path]["step"] == 0) for path in run.grads}
         tables = [path for path, grad in run.grads.items() if is_sparse(grad)]
-        return self.changed(run, first, lambda pairs: copy_where_due(first, pairs, tables))
+        start = functools.partial(copy_where_due, first, scattered=tables)
+        return self.changed(run, first, start, self.buffers)
 
-    def changed(self, run: Run, paths: Collection[str], change: Callable[[Pairs], Pairs]) -> Run:
-        """`run`, after `change` of the parameters at `paths`, each paired with its copy."""
+    def changed(
+        self,
+        run: Run,
+        paths: Collection[str],
+        change: Callable[[Pairs], Pairs],
+        names: Collection[str],
+    ) -> Run:
+        """`run`, after `change` of the parameters at `paths`, each with its buffers in `names`."""
         if not paths:
             return run
-        name = self.buffers[0]
-        pairs = change({path: (run.params[path], run.entries[path][name]) for path in paths})
+        buffers = {p: {n: x for n, x in run.entries[p].items() if n in names} for p in paths}
+        pairs = change({path: (run.params[path], buffers[path]) for path in paths})
         run = run.replace(params={**run.params, **{path: pairs[path][0] for path in paths}})
-        return run.with_buffers({path: {name: pairs[path][1]} for path in paths})
+        return run.with_buffers({path: pairs[path][1] for path in paths})

@@ -1,0 +1,57 @@
+"""Who gets a name that both nfopt and a user have.
+
+Programs for release 0.1 may use any name that it did not have. So wherever nfopt has added a name
+since, the user's own rule, field, group, metric or attribute of that name wins.
+"""
+
+from collections.abc import Container, Iterable
+
+_SGD = "lr weight_decay momentum dampening nesterov"
+_ADAM = "lr beta1 beta2 eps weight_decay use_adamw amsgrad"
+
+# The names of 0.1. A rule's or wrapper's fields are under its class. This table never changes.
+_FIRST = {
+    "rules": "SGD SGD_AGC Adam AdamW Adamax RMSProp Adagrad Fromage Muon SOAP",
+    "keys": "opt groups lr_scales lr_scale name frozen params match regex min_ndim max_ndim where "
+    "sketch state_dtype rounding sam skip_nonfinite accumulate clip_norm ema lookahead",
+    "metrics": "loss lr skipped_steps sketch_error",
+    "SGD": _SGD,
+    "SGD_AGC": f"{_SGD} clipping eps unit_axis",
+    "Adam": _ADAM,
+    "AdamW": _ADAM,
+    "Adamax": "lr beta1 beta2 eps weight_decay",
+    "RMSProp": "lr decay momentum weight_decay eps",
+    "Adagrad": "lr eps initial_accumulator weight_decay",
+    "Fromage": "lr weight_decay eps",
+    "Muon": "lr momentum weight_decay nesterov scale ns_steps eps stack_axes",
+    "SOAP": "lr beta1 beta2 eps weight_decay precondition_frequency max_precond_dim stack_axes",
+    "SAM": "rho adaptive",
+    "SkipNonFinite": "",
+    "Accumulate": "k",
+    "ClipGlobalNorm": "max_norm",
+    "EMA": "decay warmup",
+    "Lookahead": "alpha k init_slow",
+}
+
+
+def is_new(scope: str | type | None, name: str) -> bool:
+    """Whether nfopt has added its name `name` since 0.1.
+
+    `scope` is "rules", "keys" or "metrics", or the class that has a field of that name. The fields
+    of a user's class are never new.
+    """
+    if not isinstance(scope, str):
+        if scope is None or not is_built_in(scope):
+            return False
+        scope = scope.__name__
+    return name.partition("/")[0] not in _FIRST.get(scope, "").split()
+
+
+def ours(scope: str | type | None, names: Iterable[str], theirs: Container[str]) -> list[str]:
+    """Those of nfopt's `names` that keep its meaning, where the user has the names `theirs`."""
+    return [name for name in names if not (name in theirs and is_new(scope, name))]
+
+
+def is_built_in(cls: type) -> bool:
+    """Whether it is one of nfopt's own rules or wrappers, and no adapter for somebody else's."""
+    return cls.__module__.startswith("nfopt.") and not hasattr(cls, "_declared")
