@@ -27,9 +27,11 @@ def save(history: Mapping[int, Mapping[str, Any]], path: Path) -> None:
     for name in next(iter(history.values()), ()):
         if name == "loss" or name.startswith("lr/"):
             values = [float(metrics[name]) for metrics in history.values()]
-            (loss if name == "loss" else rates).plot(list(history), values, label=name)
+            label = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in name)
+            (loss if name == "loss" else rates).plot(list(history), values, label=label)
     loss.set(ylabel="training loss")
     rates.set(xlabel="step", ylabel="learning rate")
     if rates.lines:
-        rates.legend()
+        for text in rates.legend().get_texts():
+            text.set_parse_math(False)  # A group's name may have a $.
     figure.savefig(path)

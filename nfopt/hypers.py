@@ -14,7 +14,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nfopt.errors import NfoptError, located, suggest
+from nfopt.arrays.jaxprs import reads_input
+from nfopt.errors import NfoptError, brief, located, suggest
 from nfopt.schedules import NamedSchedule, as_float
 
 # A hyperparameter as a rule sees it: a Python number, or a scalar in the dtype of the maths.
@@ -61,15 +62,17 @@ class Hyper:
             return
         if self.kind == "flag":
             if not isinstance(value, bool | int | np.bool_ | np.integer):
-                raise NfoptError(f"{name} is a flag: give true or false, not {value!r}.")
+                raise NfoptError(f"{name} is a flag: give true or false, not {brief(value)}.")
         elif self.kind == "static":
             if self.choices and value not in self.choices:
                 raise NfoptError(
-                    f"{name} cannot be {value!r}. {suggest(value, map(str, self.choices))}"
+                    f"{name} cannot be {brief(value)}. {suggest(value, map(str, self.choices))}"
                 )
         elif self.kind == "whole":
             if not (is_number(value) and isinstance(value, Real) and value % 1 == 0):
-                raise NfoptError(f"{name} must be a whole number in {self.within}, got {value!r}.")
+                raise NfoptError(
+                    f"{name} must be a whole number in {self.within}, got {brief(value)}."
+                )
             self.check_number(name, value)
         elif is_schedule(value):
             self._check_schedule(name, value)
@@ -88,7 +91,9 @@ class Hyper:
                 fix = " In a config, a schedule names its kind: {schedule: CosineDecay, ...}."
             elif value is False and self.optional:
                 fix = " To switch it off, give None, or null in a config."
-            raise NfoptError(f"{name} must be one number in {self.within}, got {value!r}.{fix}")
+            raise NfoptError(
+                f"{name} must be one number in {self.within}, got {brief(value)}.{fix}"
+            )
         if not read or isinstance(value, jax.core.Tracer):
             return
         x = as_float(value)
@@ -106,7 +111,7 @@ class Hyper:
             result = jax.eval_shape(lambda itr: schedule(itr), jax.ShapeDtypeStruct((), jnp.int32))
         except TypeError as error:
             raise NfoptError(
-                f"{name} is {schedule!r}, which JAX cannot trace as a function of itr. Use "
+                f"{name} is {brief(schedule)}, which JAX cannot trace as a function of itr. Use "
                 f"jax.numpy, and jnp.where in place of `if`. ({str(error).splitlines()[0]})"
             ) from error
         if self.kind == "number" and getattr(result, "shape", None) != ():
@@ -202,7 +207,7 @@ def split_betas(given: Hypers, known: Collection[str]) -> dict[str, Any]:
             raise NfoptError("Give either betas, or beta1 and beta2; not both.")
         if isinstance(betas, str | Mapping) or not hasattr(betas, "__len__") or len(betas) != 2:
             raise NfoptError(
-                f"betas must be a pair such as [0.9, 0.999], got {betas!r}.", keys=("betas",)
+                f"betas must be a pair such as [0.9, 0.999], got {brief(betas)}.", keys=("betas",)
             )
         given["beta1"], given["beta2"] = betas
     return given
@@ -217,7 +222,7 @@ def check_all(cls: type, given: Hypers, other_keys: Collection[str] = ()) -> dic
             if name not in known:
                 hint = suggest(name, [*known, *other_keys])
                 raise NfoptError(
-                    f"Unknown key {name!r} (set to {value!r}) for {cls.__name__}. {hint}"
+                    f"Unknown key {brief(name)} (set to {brief(value)}) for {cls.__name__}. {hint}"
                 )
             known[name].check(name, value)
             if known[name].kind == "whole" and abs(value or 0) >= 2**31:  # Counts are int32.
@@ -246,6 +251,16 @@ def evaluate(cls: type, given: Hypers, itr: Any) -> dict[str, Any]:
         elif hyper.varies(value) and isinstance(value, int) and abs(value) >= 2**31:
             values[name] = float(value)  # JAX would try to make it an int32.
     return values
+
+
+def changing(cls: Any, given: Hypers) -> list[str]:
+    """The names of the hyperparameters that follow a schedule, other than a constant one."""
+
+    def reads_itr(schedule: Any) -> bool:
+        return any(reads_input(jax.make_jaxpr(lambda itr: schedule(itr))(0).jaxpr))
+
+    numbers = {name: x for name, x in given.items() if declared(cls)[name].varies(x)}
+    return [name for name, x in numbers.items() if is_schedule(x) and reads_itr(x)]
 
 
 def cast(value: Any, dtype: Any) -> Any:

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from nfopt.errors import NfoptError
+from nfopt.errors import NfoptError, brief
 
 
 class Schedule(abc.ABC):
@@ -41,11 +41,11 @@ class BuiltinSchedule(NamedSchedule):
                 continue
             number = value.item() if getattr(value, "shape", None) == () else value
             if isinstance(number, bool) or not isinstance(number, Real):
-                self._refuse(f"{name} must be a number, got {value!r}", name)
+                self._refuse(f"{name} must be a number, got {brief(value)}", name)
             elif not math.isfinite(as_float(number)):
-                self._refuse(f"{name} must be finite, got {value!r}", name)
+                self._refuse(f"{name} must be finite, got {brief(value)}", name)
             elif not name.endswith("_val") and number < 0:
-                self._refuse(f"{name} must be at least 0, got {value!r}", name)
+                self._refuse(f"{name} must be at least 0, got {brief(value)}", name)
             object.__setattr__(self, name, number)
         if not any(isinstance(value, jax.core.Tracer) for value in vars(self).values()):
             self._check()

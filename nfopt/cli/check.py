@@ -14,7 +14,7 @@ from nfopt.config.read import build, recipe_in
 from nfopt.config.recipe import Recipe
 from nfopt.engine import describe
 from nfopt.engine.layout import Layout
-from nfopt.errors import NfoptError, located
+from nfopt.errors import NfoptError, brief, located, printable
 from nfopt.hypers import declared
 from nfopt.optimizers.base import Optimizer
 from nfopt.plan import selectors
@@ -45,7 +45,7 @@ def check(path: str, params: PyTree, saved: record.Json | None) -> tuple[Plan, s
 
 def _valid(path: str, alone: bool) -> str:
     rest = " To see what its patterns pick, add --model or --checkpoint." if alone else ""
-    return f"{path} is valid.{rest}"
+    return f"{printable(path)} is valid.{rest}"
 
 
 def _warn_of_stray_dashes(groups: list[dict[str, Any]]) -> None:
@@ -53,8 +53,9 @@ def _warn_of_stray_dashes(groups: list[dict[str, Any]]) -> None:
     for index, (group, after) in enumerate(itertools.pairwise(groups)):
         if group.keys() <= picking and not after.keys() & {"name", *picking}:
             warnings.warn(
-                f"Group {group_name(group, index)!r} only picks, and the next takes all that is "
-                "left. If they are meant as one, remove the dash between them; if not, name them.",
+                f"Group {brief(group_name(group, index))} only picks, and the next takes all that "
+                "is left. If they are meant as one, remove the dash between them; if not, name "
+                "them.",
                 stacklevel=1,
             )
 
@@ -108,7 +109,7 @@ def _picking_stand_ins(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
     earlier: list[dict[str, Any]] = []
     for index, group in enumerate(groups):
         own = {key: group[key] for key in selectors.SELECTORS if key in group}
-        with located(f"Group {group_name(group, index)!r}", "groups", index):
+        with located(f"Group {brief(group_name(group, index))}", "groups", index):
             selectors.check(own)
             if "params" in own:
                 raise NfoptError("A file cannot hold params. Use match.", keys=("params",))
@@ -146,7 +147,7 @@ def _groups(plan: Plan, recipe: Recipe) -> list[str]:
         details.append(describe.wrap(describe.group_settings(group)))
     lines = describe.with_details(describe.table(rows, numbers=0), details)
     scales = [f"lr x {factor:g} for {glob}" for glob, factor in (recipe.lr_scales or {}).items()]
-    return [*lines, *scales, *map(describe.layer_settings, plan.layers)]
+    return [*lines, *map(printable, [*scales, *map(describe.layer_settings, plan.layers)])]
 
 
 def _parameters(layout: Layout) -> list[str]:

@@ -7,16 +7,22 @@ import sys
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NoReturn
 
 import jax
 
 import nfopt
 from nfopt.cli import check, listing, models, plot, schema
-from nfopt.errors import NfoptError
+from nfopt.errors import NfoptError, shortened
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(shortened(message))  # It may quote the names of files.
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("nfopt", description="Checks and explains optimizer configs.")
+    parser = _Parser("nfopt", description="Checks and explains optimizer configs.")
     parser.add_argument("--version", action="version", version=f"nfopt {nfopt.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, purpose in {
@@ -74,7 +80,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 1
     print(output, flush=True)
     for message in dict.fromkeys(str(warning.message) for warning in caught):
-        print(f"warning: {message}", file=sys.stderr)
+        print(f"warning: {shortened(message)}", file=sys.stderr)
     return 0
 
 

@@ -20,7 +20,7 @@ import nfopt
 from nfopt.arrays.trees import Flat, PyTree, is_trainable, nest
 from nfopt.checkpoints.manager import open_folder
 from nfopt.checkpoints.manifest import DamageError, Json
-from nfopt.errors import NfoptError, located, suggest
+from nfopt.errors import NfoptError, brief, located, suggest
 
 
 @contextmanager
@@ -41,7 +41,7 @@ def users_code(task: str) -> Iterator[None]:
         frames = traceback.extract_tb(error.__traceback__)
         own = [frame for frame in frames if not frame.filename.startswith(libraries)]
         place = f" at {own[-1].filename}, line {own[-1].lineno}" if own else ""
-        reason = "\n".join(str(error).splitlines()[:3])
+        reason = " ".join(str(error).splitlines()[:3])
         raise NfoptError(f"{task} failed{place}: {type(error).__name__}: {reason}") from error
     finally:
         sys.argv = argv
@@ -82,7 +82,7 @@ def from_function(spec: str) -> PyTree:
     if not any(map(is_trainable, Flat.of(params).leaves.values())):
         raise NfoptError(
             f"{spec}() must return the params, or their shapes as jax.eval_shape gives them; got "
-            f"{params!r:.80}."
+            f"{brief(params)}."
         )
     if isinstance(params, tuple) and [isinstance(x, Mapping) for x in params] == [True, True]:
         warnings.warn(

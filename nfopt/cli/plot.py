@@ -7,11 +7,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from nfopt.errors import NfoptError
+from nfopt.errors import NfoptError, shortened
 from nfopt.hypers import declared, is_schedule
 from nfopt.plan.parts import Plan
 
 _POINTS = 1000
+_MOST_FOR_LABEL = 80  # characters
 _STEPS = 1000  # where no schedule has a length
 
 
@@ -74,7 +75,9 @@ def plot(plan: Plan, path: Path, steps: int | None) -> None:
         for index, line in enumerate(lines.values()):
             # Groups often share a schedule. Dashes let each show through the next.
             axes.plot(itrs, line, linestyle=("-", "--", ":", "-.")[index % 4])
-        axes.legend(axes.lines, [owner.replace("$", r"\$") for owner in lines])
+        legend = axes.legend(axes.lines, [shortened(owner, _MOST_FOR_LABEL) for owner in lines])
+        for label in legend.get_texts():
+            label.set_parse_math(False)
         axes.set_ylabel(name)
     panels[-1].set_xlabel("step")
     try:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from nfopt.config.words import DECIMAL_COMMA, MOST_BYTES, MOST_LEVELS, TOO_DEEP, WORDS
-from nfopt.errors import NfoptError
+from nfopt.errors import NfoptError, brief
 
 _STRING = r'"(?:[^"\\\n]|\\.)*+"'
 _JSON_TOKEN = re.compile(
@@ -119,7 +119,7 @@ def _parse_json(text: str) -> Any:
         for marked, value in pairs:
             key, _, line = marked.rpartition("@")
             if key in mapping:
-                raise NfoptError(f"Found duplicate key {key!r}. Remove one.", line=int(line))
+                raise NfoptError(f"Found duplicate key {brief(key)}. Remove one.", line=int(line))
             mapping[key] = value
         return mapping
 

@@ -9,7 +9,7 @@ from typing import Any
 from nfopt.arrays.trees import PyTree
 from nfopt.config.files import File
 from nfopt.config.recipe import Recipe, read_recipe
-from nfopt.errors import NfoptError, located
+from nfopt.errors import NfoptError, located, placed
 from nfopt.optimizers.base import Optimizer
 from nfopt.optimizers.hybrid import Hybrid
 from nfopt.optimizers.shells import SHELLS, WRAPPER_SHELLS
@@ -57,7 +57,7 @@ def recipe_in(path: str | os.PathLike[str]) -> Iterator[Recipe]:
     except NfoptError as error:
         line = file.line_of(error._keys) if file else error._line
         place = os.fspath(path) + (f", line {line}" if line else "")
-        raise NfoptError(f"{place}: {error}", line=line) from error.__cause__
+        raise NfoptError(placed(place, error), line=line) from error.__cause__
 
 
 def build(params: PyTree, recipe: Recipe, replicated: bool | None = None) -> Optimizer:

@@ -1,11 +1,12 @@
 """What a config spells: numbers for its texts, and schedules for their mappings."""
 
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from nfopt.config.words import MOST_LEVELS, MOST_VALUES, TEXT_KEYS, TOO_DEEP, scalar
-from nfopt.errors import NfoptError, located, suggest
+from nfopt.config.plain import plain
+from nfopt.config.words import TEXT_KEYS, scalar
+from nfopt.errors import NfoptError, brief, located, suggest
 from nfopt.hypers import Hyper, declared
 from nfopt.plan.params import group_name
 from nfopt.rules.base import Rule
@@ -26,9 +27,9 @@ class Recipe(NamedTuple):
 
 
 def read_recipe(config: Any) -> Recipe:
-    config = _plain(config, 0, [MOST_VALUES])
+    config = plain(config)
     if not isinstance(config, dict) or not config:
-        found = "is empty" if config is None or config == {} else f"is {config!r:.80}"
+        found = "is empty" if config is None or config == {} else f"is {brief(config)}"
         raise NfoptError(
             f"A config is a mapping such as {{opt: Adam, lr: 1e-3}}; this one {found}."
         )
@@ -52,25 +53,6 @@ def read_recipe(config: Any) -> Recipe:
     return Recipe(rule, top, _scalars(groups), lr_scales, wrappers)
 
 
-def _plain(node: Any, depth: int, left: list[int]) -> Any:
-    """Dicts and lists in place of other libraries' containers. Subtrees stay as they are."""
-    left[0] -= 1
-    if depth > MOST_LEVELS:
-        raise NfoptError(TOO_DEEP)
-    if left[0] < 0:
-        raise NfoptError(f"The config has over {MOST_VALUES:,} values.")
-    if hasattr(node, "items") and hasattr(node, "keys"):
-        return {
-            key: x if key in ("params", "mask") else _plain(x, depth + 1, left)
-            for key, x in node.items()
-        }
-    if isinstance(node, Sequence) and not (
-        isinstance(node, str | bytes) or hasattr(node, "_fields")
-    ):
-        return [_plain(item, depth + 1, left) for item in node]
-    return node
-
-
 def _in_lower_case(entries: dict[Any, Any], exact: Collection[str] = ()) -> dict[Any, Any]:
     """With every key in lower case, except those in `exact`."""
     lowered: dict[Any, Any] = {}
@@ -78,7 +60,7 @@ def _in_lower_case(entries: dict[Any, Any], exact: Collection[str] = ()) -> dict
         name = key.lower() if isinstance(key, str) and key not in exact else key
         if name in lowered:
             raise NfoptError(
-                f"Found duplicate key {name!r}, in two letter cases. Remove one.", keys=(key,)
+                f"Found duplicate key {brief(name)}, in two letter cases. Remove one.", keys=(key,)
             )
         lowered[name] = value
     return lowered
@@ -104,7 +86,7 @@ def _wrapper(wrapper: Any, entry: Any) -> tuple[dict[str, Any], Any] | None:
         entry = {}
     elif not isinstance(entry, dict):
         if not declared(wrapper):
-            raise NfoptError(f"Give true or false, not {entry!r}.")
+            raise NfoptError(f"Give true or false, not {brief(entry)}.")
         entry = {next(iter(declared(wrapper))): entry}
     entry = _in_lower_case(entry)
     groups = entry.pop("groups", None)
@@ -116,7 +98,7 @@ def _wrapper(wrapper: Any, entry: Any) -> tuple[dict[str, Any], Any] | None:
 def _group(index: int, group: Any, top_rule: type[Rule] | None) -> Any:
     if not isinstance(group, dict):
         return group
-    with located(f"Group {group_name(group, index)!r}", "groups", index):
+    with located(f"Group {brief(group_name(group, index))}", "groups", index):
         return _settings(group, _rule_of(group, top_rule))
 
 
@@ -127,10 +109,12 @@ def _unpack_kwargs(config: dict[str, Any], name_key: str) -> dict[str, Any]:
         return config
     name, kwargs = config.pop(_entry(config, "name")), config.pop(_entry(config, "kwargs"), None)
     if not isinstance(kwargs, dict | None):
-        raise NfoptError(f"kwargs must be a mapping, got {kwargs!r}.", keys=("kwargs",))
+        raise NfoptError(f"kwargs must be a mapping, got {brief(kwargs)}.", keys=("kwargs",))
     config[name_key] = name
     for key in config.keys() & (kwargs or {}).keys():
-        raise NfoptError(f"{key!r} is given both in kwargs and beside it. Remove one.", keys=(key,))
+        raise NfoptError(
+            f"{brief(key)} is given both in kwargs and beside it. Remove one.", keys=(key,)
+        )
     return {**config, **(kwargs or {})}
 
 
@@ -192,13 +176,13 @@ def _schedule(config: dict[str, Any]) -> Any:
     cls = by_name(str(name), SCHEDULES)
     if cls is None:
         raise NfoptError(
-            f"Unknown schedule {name!r}. {suggest(name, SCHEDULES)}", keys=("schedule",)
+            f"Unknown schedule {brief(name)}. {suggest(name, SCHEDULES)}", keys=("schedule",)
         )
     known = [field.name for field in dataclasses.fields(cls)]  # type: ignore[arg-type]
     for key in config:
         if key not in known:
             raise NfoptError(
-                f"Unknown key {key!r} for {cls.__name__}. {suggest(key, known)}", keys=(key,)
+                f"Unknown key {brief(key)} for {cls.__name__}. {suggest(key, known)}", keys=(key,)
             )
     if missing := [key for key in known if key not in config]:
         raise NfoptError(f"{cls.__name__} needs a value for {', '.join(missing)}.")

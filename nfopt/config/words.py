@@ -4,11 +4,12 @@ import contextlib
 import re
 from typing import Any
 
-from nfopt.errors import NfoptError
+from nfopt.errors import NfoptError, brief
 
 MOST_BYTES = 2**20
 MOST_LEVELS = 50
 MOST_VALUES = 100_000
+MOST_TEXT = 2_000_000  # characters. A few aliases of one long text would get past the other limits.
 TOO_DEEP = f"The config is nested over {MOST_LEVELS} levels deep, or refers to itself."
 DECIMAL_COMMA = "Write numbers with a decimal point and no comma, as in 0.5 or 1000."
 
@@ -29,5 +30,5 @@ def scalar(value: Any) -> Any:
         with contextlib.suppress(ValueError):
             return number(value)
     if re.fullmatch(r"\s*[-+]?\d[\d.]*,[\d,.]+([eE][-+]?\d+)?\s*", value):
-        raise NfoptError(f"{value!r} has a comma. {DECIMAL_COMMA}")
+        raise NfoptError(f"{brief(value)} has a comma. {DECIMAL_COMMA}")
     return WORDS.get(value.strip().lower(), value)

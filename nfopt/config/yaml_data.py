@@ -11,7 +11,7 @@ from typing import Any
 from ruamel.yaml import YAML, YAMLError, events
 
 from nfopt.config.words import DECIMAL_COMMA, MOST_LEVELS, MOST_VALUES, TOO_DEEP
-from nfopt.errors import NfoptError
+from nfopt.errors import NfoptError, brief
 
 _CORE = "tag:yaml.org,2002:"
 _DATA_TAGS = ("str", "int", "float", "bool", "null", "seq", "map", "python/tuple")
@@ -45,8 +45,8 @@ def _why_empty(key: str) -> str:
     if re.fullmatch(r"\d+([eE][-+]?\d+)?", key):
         return f"{key} stands alone after a comma. {DECIMAL_COMMA}"
     if ":" in key:
-        return f"{key!r} has no value. Put a space after its colon."
-    return f"{key!r} has no value. Give it one, indent what belongs to it, or write null."
+        return f"{brief(key)} has no value. Put a space after its colon."
+    return f"{brief(key)} has no value. Give it one, indent what belongs to it, or write null."
 
 
 class _Reader:
@@ -79,7 +79,7 @@ class _Reader:
         if isinstance(event, events.AliasEvent):
             return value
         if event.tag and event.tag.removeprefix(_CORE) not in _DATA_TAGS:
-            raise _error(event, f"A config holds plain data. Remove the tag {event.tag!r}.")
+            raise _error(event, f"A config holds plain data. Remove the tag {brief(event.tag)}.")
         self.anchors[event.anchor] = None
         if isinstance(event, events.MappingStartEvent):
             value = self._mapping(depth)
@@ -108,7 +108,7 @@ class _Reader:
             if not isinstance(key, str):
                 raise _error(event, "A key must be plain text.")
             if key in own:
-                raise _error(event, f"Found duplicate key {key!r}. Remove one.")
+                raise _error(event, f"Found duplicate key {brief(key)}. Remove one.")
             first = next(self.stream)
             is_empty = getattr(first, "value", None) == "" and not (first.style or first.tag)
             if is_empty and key not in _MAY_BE_EMPTY:

@@ -7,6 +7,7 @@ from typing import Any
 
 from nfopt.arrays.trees import count_bytes
 from nfopt.engine.layout import Layout
+from nfopt.errors import printable
 from nfopt.hypers import is_schedule
 from nfopt.plan.parts import Group, Layer
 from nfopt.schedules import NamedSchedule
@@ -43,6 +44,7 @@ def with_details(lines: Sequence[str], details: Sequence[Sequence[str]]) -> list
 
 def table(rows: Sequence[Sequence[str]], numbers: int) -> list[str]:
     """The rows in aligned columns, of which the last few hold numbers."""
+    rows = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     sides = "<" * (len(widths) - numbers) + ">" * numbers
     line = "  ".join(f"{{:{side}{width}}}" for side, width in zip(sides, widths, strict=True))
@@ -75,7 +77,7 @@ def _show(value: Any) -> str:
 
 def wrap(text: str) -> list[str]:
     return textwrap.wrap(
-        text,
+        printable(text),
         100,
         initial_indent="    ",
         subsequent_indent="      ",

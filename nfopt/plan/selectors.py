@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from nfopt.errors import NfoptError, located, nearest, some
+from nfopt.errors import NfoptError, brief, located, nearest, some
 from nfopt.hypers import Hyper
 
 SELECTORS = ("params", "match", "regex", "min_ndim", "max_ndim", "where")
@@ -28,7 +28,9 @@ def check(group: Mapping[str, Any]) -> None:
             elif key.endswith("_ndim"):
                 Hyper(within="[0, inf)", kind="whole").check(key, group[key])
             elif key == "where" and not callable(group[key]):
-                raise NfoptError(f"where must be a function of (path, array), got {group[key]!r}.")
+                raise NfoptError(
+                    f"where must be a function of (path, array), got {brief(group[key])}."
+                )
 
 
 def _listed(patterns: Any) -> Sequence[Any]:
@@ -58,7 +60,7 @@ def pick(group: Mapping[str, Any], shapes: Shapes) -> list[str]:
     if "where" in group:
         paths = [path for path in paths if group["where"](path, shapes[path])]
     if not paths:
-        given = ", ".join(f"{key}={group[key]!r}" for key in SELECTORS[1:] if key in group)
+        given = ", ".join(f"{key}={brief(group[key])}" for key in SELECTORS[1:] if key in group)
         arrays = some(f"{path} {shape.shape}" for path, shape in shapes.items())
         raise NfoptError(f"The selector picks nothing ({given}). The paths are {arrays}.")
     return paths
@@ -74,7 +76,7 @@ def matching(patterns: Any, paths: Collection[str], key: str = "match") -> set[s
         fits = list(filter(_compile(pattern, key), paths))
         if not fits:
             raise NfoptError(
-                f"{key} {pattern!r} picks nothing: it must fit a whole path. "
+                f"{key} {brief(pattern)} picks nothing: it must fit a whole path. "
                 + nearest(str(pattern), paths)
             )
         found.update(fits)
@@ -94,10 +96,10 @@ def _compile(pattern: Any, key: str) -> Callable[[str], object]:
     if key == "regex" and isinstance(pattern, re.Pattern):
         return pattern.fullmatch
     if not isinstance(pattern, str):
-        raise NfoptError(f"{key} takes text or a list of texts, got {pattern!r}.")
+        raise NfoptError(f"{key} takes text or a list of texts, got {brief(pattern)}.")
     try:
         return re.compile(pattern if key == "regex" else fnmatch.translate(pattern)).fullmatch
     except (re.error, OverflowError, RecursionError) as error:
         raise NfoptError(
-            f"regex {pattern!r} is not valid: {error}. For a glob, use match."
+            f"regex {brief(pattern)} is not valid: {error}. For a glob, use match."
         ) from None

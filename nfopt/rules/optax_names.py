@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from nfopt.errors import NfoptError, suggest
+from nfopt.errors import NfoptError, brief, suggest
 from nfopt.hypers import Hyper
 from nfopt.schedules import NamedSchedule
 
@@ -52,7 +52,7 @@ def _schedules() -> Factories:
 def find(what: str, name: str, known: Factories) -> str:
     key = name.lower().replace("optax.schedules.", "optax.")
     if key not in known:
-        raise NfoptError(f"Unknown optax {what} {name!r}. {suggest(key, known)}")
+        raise NfoptError(f"Unknown optax {what} {brief(name)}. {suggest(key, known)}")
     return key
 
 
@@ -64,7 +64,7 @@ class OptaxSchedule(NamedSchedule):
         known = inspect.signature(_schedules()[self.name]).parameters
         for key in self.arguments:
             if key not in known:
-                raise NfoptError(f"Unknown key {key!r} for {self.name}. {suggest(key, known)}")
+                raise NfoptError(f"Unknown key {brief(key)} for {self.name}. {suggest(key, known)}")
             if isinstance(known[key].default, bool):
                 Hyper(kind="flag").check(key, self.arguments[key])
         try:
