@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from nfopt.arrays.dtypes import widen
 from nfopt.arrays.jaxprs import reads_input
 from nfopt.arrays.trees import RESERVED
-from nfopt.hypers import Hypers
+from nfopt.hypers import Hypers, changing
 from nfopt.plan.parts import Group, Plan, in_group
 from nfopt.rules.base import JointRule, JointState
 
@@ -33,7 +33,8 @@ def _rule(group: Group, values: Hypers) -> Any:
 def init(plan: Plan, group: Group, values: Hypers, params: Arrays) -> JointState:
     with in_group(group):
         wide = {path: widen(params[path]) for path in group.paths}
-        return _rule(group, values).init_all(wide, plan.model.keys)
+        scheduled = changing(group.rule, group.hypers)
+        return _rule(group, values).init_all(wide, plan.model.keys, scheduled)
 
 
 def moves(

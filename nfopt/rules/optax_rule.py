@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import MISSING
 from typing import Any, ClassVar
 
@@ -13,7 +14,7 @@ import jax.numpy as jnp
 from nfopt.arrays.dtypes import cast_like
 from nfopt.arrays.jaxprs import reads_input
 from nfopt.arrays.trees import RESERVED, Keys, key_name, lookup, nest
-from nfopt.errors import NfoptError
+from nfopt.errors import NfoptError, brief
 from nfopt.hypers import Hyper, Kind, cast
 from nfopt.rules import optax_names as names
 from nfopt.rules.base import JointRule, JointState
@@ -22,6 +23,7 @@ Arrays = Mapping[str, jax.Array]
 _RANGES = dict.fromkeys(("b1", "b2"), "[0, 1)") | dict.fromkeys(
     ("eps", "weight_decay", "momentum"), "[0, inf)"
 )
+_ASKS_FOR_LOSS = re.compile(r"missing .*'(value|value_fn|grad_fn|loss)'|obj_fn")
 
 
 class OptaxRule(JointRule):
@@ -46,28 +48,43 @@ class OptaxRule(JointRule):
             values["learning_rate"] = values.pop("lr")
         return factory(**values)
 
-    def init_all(self, params: Arrays, keys: Mapping[str, Keys]) -> JointState:
+    def init_all(
+        self, params: Arrays, keys: Mapping[str, Keys], scheduled: Collection[str] = ()
+    ) -> JointState:
         name, tree = type(self).__name__, _nested(params, keys)
         for key, value in self.values.items():
             is_text = any(isinstance(x, str) for x in jax.tree.leaves(value))
-            if key.endswith("mask") and (is_text or isinstance(value, bool)):
+            is_flag = isinstance(value, bool) and not isinstance(self._declared[key].default, bool)
+            if key.endswith("mask") and (is_text or is_flag):
                 raise NfoptError(
-                    f"{key} takes no globs or flags, got {value!r}. Use groups instead."
+                    f"{key} takes no globs or flags, got {brief(value)}. Use groups instead."
                 )
-        varying = {k: x for k, x in sorted(self.values.items()) if isinstance(x, jax.core.Tracer)}
+        varying = {
+            k: x
+            for k, x in sorted(self.values.items())
+            if k in scheduled or isinstance(x, jax.core.Tracer)
+        }
         with self._refusals():
             state = self._transformation(params).init(tree)
-            traced, (updates, _) = jax.make_jaxpr(
+            traced, (updates, new) = jax.make_jaxpr(
                 lambda x: self._transformation(params, **x).update(tree, state, tree),
                 return_shape=True,
             )(varying)
         if jax.tree.map(jnp.shape, updates) != jax.tree.map(jnp.shape, tree):
             raise NfoptError(f"{name} takes gradients of another shape, such as one per example.")
         for index, key in enumerate(varying):
-            if not any(reads_input(traced.jaxpr, index)):
+            reads = reads_input(traced.jaxpr, index)
+            if not any(reads):
                 raise NfoptError(
                     f"{name} does not read {key} when it updates, so a schedule or an override "
                     "would do nothing. Give it a plain number."
+                )
+            if key in scheduled and _weighs_average((updates, new), reads):
+                raise NfoptError(
+                    f"{name} is schedule-free: it would read the schedule of {key} a step ahead "
+                    f"too, and a group gets only this step's value. Give {key} a plain number, "
+                    "with warmup_steps for a warm-up. Or, in Python, pass the ready transformation "
+                    "with its schedule as opt."
                 )
         return self._split(state, params, keys)
 
@@ -125,11 +142,29 @@ class OptaxRule(JointRule):
                 "overridden. Give it a plain number."
             ) from error
         except (TypeError, ValueError, AttributeError) as error:
+            fix = "Check them against its documentation."
+            if _ASKS_FOR_LOSS.search(str(error)):
+                fix = (
+                    "A group gets just params and gradients, so a line search, or anything else "
+                    "that needs the loss, cannot work. Choose another optimizer."
+                )
+            says = " ".join(str(error).split()).rstrip(".")
             raise NfoptError(
-                f"{name} does not run with these settings. It says: {error}. (A group gets just "
-                "nested dicts of params and gradients, so a line search, or anything else that "
-                "needs the loss, cannot work.)"
+                f"{name} does not run with these settings. It says: {says}. {fix}"
             ) from error
+
+
+def _weighs_average(results: Any, reads: list[bool]) -> bool:
+    """Whether a schedule-free optimizer takes a value as its rate.
+
+    `reads` says, for each array of the update's results, whether it depends on that value.
+    """
+
+    def is_state(node: Any) -> bool:
+        return isinstance(node, names.import_optax().contrib.ScheduleFreeState)
+
+    marked = jax.tree.unflatten(jax.tree.structure(results), reads)
+    return any(node.max_lr for node in jax.tree.leaves(marked, is_state) if is_state(node))
 
 
 def _nested(arrays: Arrays, keys: Mapping[str, Keys]) -> Any:
@@ -173,7 +208,7 @@ def _declaration(argument: inspect.Parameter) -> Hyper:
     default = MISSING if default is argument.empty else default
     if name in ("learning_rate", "lr"):
         return Hyper(default, "[0, inf)", optional=default is None)
-    kind: Kind = "flag" if isinstance(default, bool) else "free"
+    kind: Kind = "flag" if isinstance(default, bool) and not name.endswith("mask") else "free"
     # Here a function is no schedule, and a number is no rate.
     is_setting = name.endswith(("mask", "dtype", "_fn", "key", "seed", "_numbers", "optimizer"))
     if kind == "free" and (is_setting or callable(default) or isinstance(default, tuple | str)):
