@@ -2,7 +2,9 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 
 from nfopt.arrays.trees import Flat, PyTree, is_array
 from nfopt.errors import NfoptError
@@ -17,7 +19,8 @@ def to_optax(opt: Optimizer) -> Any:
 
     Its state is the optimizer's states. Its `update` needs the params, and passes the keywords
     `itr`, `overrides`, `grad_fn` and `weight` on to `step`. Updates are differences of parameters,
-    so they are dense, and adding them can differ from `step` by one rounding.
+    so they are dense, and adding them can differ from `step` by one rounding. What is not trained
+    gets zeros, or `None` if nothing can be added to it, as for a PRNG key.
 
     Examples:
         >>> import jax.numpy as jnp, nfopt
@@ -36,8 +39,9 @@ def to_optax(opt: Optimizer) -> Any:
         keywords = {name: value for name, value in extra.items() if name in _KEYWORDS}
         new, states = opt.step(params, grads, states, **keywords)
         old, after = Flat.of(params), Flat.of(new).leaves
+        given, trained = Flat.of(grads).leaves, opt._plan.trained
         updates = {
-            path: after[path] - leaf if path in opt._plan.trained else _nothing(leaf)
+            path: after[path] - leaf if path in trained else _no_change(leaf, given.get(path))
             for path, leaf in old.leaves.items()
         }
         return old.rebuild(updates), states
@@ -45,5 +49,12 @@ def to_optax(opt: Optimizer) -> Any:
     return import_optax().GradientTransformationExtraArgs(lambda params: opt.init(params), update)
 
 
-def _nothing(leaf: Any) -> Any:
-    return jnp.zeros_like(leaf) if is_array(leaf) else None
+def _no_change(leaf: Any, grad: Any) -> Any:
+    """Zero where there is one, as `optax.apply_updates` cannot add `None`."""
+    if not is_array(leaf):
+        # Without a gradient, a Python number is a setting of a module, and must stay what it is.
+        return 0 if isinstance(leaf, int | float) and grad is not None else None
+    if not any(jnp.issubdtype(leaf.dtype, kind) for kind in (jnp.number, jnp.bool_)):
+        return None
+    # Adding JAX's zeros would narrow NumPy's 64-bit values.
+    return jnp.zeros_like(leaf) if isinstance(leaf, jax.Array) else np.zeros_like(leaf)

@@ -249,6 +249,58 @@ def test_to_optax_with_equinox():
     assert_close(jax.tree.leaves(eqx.filter(model, eqx.is_array)), expected)
 
 
+class Mixed(eqx.Module):
+    w: jax.Array
+    bias: jax.Array
+    count: jax.Array
+    mask: jax.Array
+    ids: np.ndarray
+    key: jax.Array | None
+    rate: float | None
+
+
+def mixed(**fields):
+    arrays = (jnp.ones(2), jnp.ones(2), jnp.arange(2), jnp.array([True, False]))
+    return Mixed(*arrays, **{"ids": np.array([2**40 + 1]), "key": None, "rate": None} | fields)
+
+
+def squares(model):
+    return jnp.sum(model.w**2 + model.bias**2)
+
+
+@pytest.mark.parametrize("compile", [lambda f: f, eqx.filter_jit], ids=["eager", "jit"])
+def test_to_optax_with_equinox_leaves_what_is_not_trained_as_it_is(compile):
+    model = mixed(key=jax.random.key(7), rate=0.5, ids=jax.random.PRNGKey(7))
+    tx = nfopt.to_optax(nfopt.from_config(eqx.filter(model, eqx.is_array), CONFIG))
+    state = tx.init(eqx.filter(model, eqx.is_array))
+    updates, _ = compile(tx.update)(eqx.filter_grad(squares)(model), state, model)
+    new = eqx.apply_updates(model, updates)
+    assert_close(new.w, np.full(2, 0.9))
+    assert eqx.tree_equal(eqx.tree_at(lambda m: m.w, new, model.w), model, typematch=True)
+    floats = optax.apply_updates(eqx.filter(model, eqx.is_inexact_array), updates)
+    assert eqx.tree_equal(floats, eqx.filter(new, eqx.is_inexact_array))
+
+
+def test_to_optax_gives_updates_that_optax_can_add_to_any_number():
+    model = mixed(rate=0.5, ids=np.array([3], np.int32))
+    tx = nfopt.to_optax(nfopt.from_config(eqx.filter(model, eqx.is_array), CONFIG))
+    grads = eqx.tree_at(
+        lambda m: m.rate, eqx.filter_grad(squares)(model), 1.0, is_leaf=lambda x: x is None
+    )
+    updates, _ = tx.update(grads, tx.init(model), model)
+    new = optax.apply_updates(model, updates)
+    expected = eqx.tree_at(lambda m: m.w, model, np.full(2, 0.9, np.float32))
+    assert_close(jax.tree.leaves(new), jax.tree.leaves(expected))
+    assert (new.count.dtype, new.mask.dtype) == (np.int32, bool)
+
+
+def test_to_optax_does_not_narrow_numpys_integers():
+    model = mixed()
+    tx = nfopt.to_optax(nfopt.from_config(model, CONFIG))
+    updates, _ = tx.update(eqx.filter_grad(squares)(model), tx.init(model), model)
+    assert eqx.apply_updates(model, updates).ids.tolist() == [2**40 + 1]
+
+
 def test_to_optax_in_a_chain_passes_keywords_on_and_needs_the_params():
     tx = optax.chain(optax.scale(2), nfopt.to_optax(nfopt.SGD(PARAMS, 1)))
     updates, _ = tx.update(GRADS[0], tx.init(PARAMS), PARAMS, overrides={"lr": 0.5}, value=0.0)
