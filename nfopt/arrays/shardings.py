@@ -44,6 +44,12 @@ def on_mesh(sharding: Sharding | None, mesh: Mesh) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec())
 
 
+def is_beside(sharding: Sharding | None, mesh: Mesh) -> bool:
+    """Whether it is on a mesh of the same devices in the same order, as one program needs."""
+    is_named = isinstance(sharding, NamedSharding)
+    return is_named and list(sharding.mesh.devices.flat) == list(mesh.devices.flat)
+
+
 def put(array: Any, sharding: Sharding | None) -> jax.Array:
     """A copy of `array` with that sharding. With several hosts, each passes the same array."""
     if sharding is None or isinstance(array, jax.core.Tracer):
@@ -115,13 +121,32 @@ def like_input(function: Callable[..., PyTree], like: PyTree, *args: Any) -> PyT
     On a mesh with Explicit axes, it runs as if they were Auto. So no rule, wrapper or storage has
     to say how its gathers and products are sharded.
     """
-    meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves((like, args)))
+    found = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves((like, args)))
+    meshes = list(dict.fromkeys(mesh for mesh in found if not mesh.empty))
+    if len(meshes) > 1 and not any(mesh.manual_axes for mesh in meshes):
+        return _across_meshes(meshes[0], function, like, args)
     mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
     if mesh is None:
         return function(*args)
     types = jax.tree.map(lambda x: NamedSharding(mesh, jax.typeof(x).sharding.spec), like)
     with jax.sharding.use_abstract_mesh(mesh):
         return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=types)(*args)
+
+
+def _across_meshes(mesh: Any, function: Callable[..., PyTree], like: PyTree, args: Any) -> PyTree:
+    """JAX combines only arrays whose types have one mesh. On Auto axes, that moves no data."""
+    auto = mesh.update_axis_types(dict.fromkeys(mesh.axis_names, jax.sharding.AxisType.Auto))
+
+    def retyped(array: Any, sharding: NamedSharding) -> Any:
+        if sharding.mesh.empty:
+            return array
+        with jax.sharding.use_abstract_mesh(sharding.mesh):
+            return jax.sharding.reshard(array, sharding)
+
+    args = jax.tree.map(lambda x: retyped(x, NamedSharding(auto, PartitionSpec())), args)
+    with jax.sharding.use_abstract_mesh(auto):
+        results = function(*args)
+    return jax.tree.map(lambda x, old: retyped(x, jax.typeof(old).sharding), results, like)
 
 
 def keep_replicated(entry: PyTree, param: jax.Array) -> PyTree:

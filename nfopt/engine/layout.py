@@ -152,7 +152,7 @@ class Layout:
     ) -> States:
         """A sharding, or `None`, for each array of the states."""
         common = shardings.widest(of_params.values())
-        mesh = getattr(common, "mesh", None) if mesh is None else mesh
+        is_given, mesh = mesh is not None, getattr(common, "mesh", None) if mesh is None else mesh
         if shard_over is not None:
             assert mesh is not None
             shardings.check_axis(mesh, shard_over)
@@ -162,12 +162,12 @@ class Layout:
                 own = shardings.follow(buffer.shape, param, sharding)
                 if mesh is None:
                     return own
-                own = shardings.on_mesh(own, mesh)
-                return (
-                    own
-                    if shard_over is None
-                    else shardings.also_over(shard_over, buffer.shape, own)
-                )
+                if is_given or not shardings.is_beside(own, mesh):
+                    own = shardings.on_mesh(own, mesh)
+                assert isinstance(own, NamedSharding)
+                if shard_over is None or shard_over not in own.mesh.axis_names:
+                    return own
+                return shardings.also_over(shard_over, buffer.shape, own)
 
             return jax.tree.map(place_buffer, entry)
 
