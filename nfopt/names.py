@@ -37,14 +37,14 @@ _FIRST = {
 def is_new(scope: str | type | None, name: str) -> bool:
     """Whether nfopt has added its name `name` since 0.1.
 
-    `scope` is "rules", "keys" or "metrics", or the class that has a field of that name. The fields
-    of a user's class are never new.
+    `scope` is "rules", "keys" or "metrics", or the class that has a field of that name. Only a
+    class of 0.1 has new fields: whoever uses a later one knows its fields from the start.
     """
     if not isinstance(scope, str):
-        if scope is None or not is_built_in(scope):
+        if scope is None or not is_built_in(scope) or scope.__name__ not in _FIRST:
             return False
-        scope = scope.__name__
-    return name.partition("/")[0] not in _FIRST.get(scope, "").split()
+        return name in getattr(scope, "__dataclass_fields__", ()) and is_new(scope.__name__, name)
+    return name.partition("/")[0] not in _FIRST[scope].split()
 
 
 def ours(scope: str | type | None, names: Iterable[str], theirs: Container[str]) -> list[str]:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 from jax._src.lib import _jax
 from jax.experimental import multihost_utils
 
@@ -113,6 +114,17 @@ def main(index, port, folder):
         starts[name] = functools.partial(step.init, RNG, *variables(noisy))
         checkpoints = functools.partial(nfopt.Checkpoints, folder / name, opt)
         seen[name] = train_and_resume(step, starts[name], batches, checkpoints)
+
+    # Each host has every other device, so the first example of one follows that of the other.
+    mesh = jax.sharding.Mesh(np.array(jax.devices())[[0, 2, 1, 3]], ("data",))
+    step = nfopt.make_train_step(noisy, opt, mesh=mesh)
+    own = [
+        {name: np.concatenate(np.split(x, 4)[index::HOSTS]) for name, x in make_batch(i).items()}
+        for i in range(SAVED_AT)
+    ]
+    seen["interleaved"] = step.gather(train(step, step.init(RNG, *variables(noisy)), own)[0])
+    with pytest.raises(nfopt.NfoptError, match="pass devices=2"):
+        nfopt.make_train_step(noisy, opt, devices=1)
 
     with nfopt.Checkpoints(folder / "pmap", opt) as reader:
         seen["pmap_on_mesh"] = state = reader.restore(starts["zero"]())

@@ -55,7 +55,7 @@ def sgd_agc(p, g, buffers, t, clipping=0.01, eps=1e-3, unit_axis=None, **sgd_hyp
 
 def adam(
     p, g, buffers, t, lr, beta1=0.9, beta2=0.999, eps=1e-8,
-    weight_decay=None, use_adamw=None, amsgrad=False,
+    weight_decay=None, use_adamw=None, amsgrad=False, eps_root=0,
 ):  # fmt: skip
     if use_adamw and weight_decay is not None:
         p = p * (1 - lr * weight_decay)
@@ -63,11 +63,11 @@ def adam(
         g = decayed(p, g, weight_decay)
     numerator = g if beta1 is None else average(buffers, "exp_avg", beta1, g) / (1 - beta1**t)
     if beta2 is None:
-        return p - lr * numerator / (np.abs(g) + eps)
+        return p - lr * numerator / (np.sqrt(g**2 + eps_root) + eps)
     v = average(buffers, "exp_avg_sq", beta2, g**2)
     if amsgrad:
         v = buffers["max_exp_avg_sq"] = np.maximum(buffers.get("max_exp_avg_sq", 0.0), v)
-    return p - lr * numerator / (np.sqrt(v / (1 - beta2**t)) + eps)
+    return p - lr * numerator / (np.sqrt(v / (1 - beta2**t) + eps_root) + eps)
 
 
 def adamw(p, g, buffers, t, weight_decay=0.01, **adam_hypers):

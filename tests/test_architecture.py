@@ -9,18 +9,9 @@ import nfopt
 PACKAGE = Path(nfopt.__file__).parent
 # From the bottom up. A part may import only those before it.
 PARTS = [
-    *(
-        "errors",
-        "names",
-        "arrays",
-        "backend",
-        "schedules",
-        "hypers",
-        "rules",
-        "storage",
-        "wrappers",
-    ),
-    *("plan", "engine", "optimizers", "interop", "autodiff", "train", "checkpoints", "config"),
+    *("errors", "names", "arrays", "backend", "schedules", "hypers", "rules", "storage"),
+    *("wrappers", "plan", "engine", "optimizers", "interop", "autodiff", "train", "checkpoints"),
+    "config",
     *("__init__", "cli", "__main__"),
 ]
 

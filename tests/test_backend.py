@@ -12,6 +12,7 @@ from test_contract import CASES, GRADIENTS, PARAMS, Case, all_on, assert_same, s
 
 import nfopt
 from nfopt.backend.reductions import row_max
+from nfopt.backend.scatters import add_rows
 
 PLATFORMS = ("cuda", "default")
 SPOILED = jax.tree.map(lambda g: np.where(g > 0, np.float32("nan"), g), GRADIENTS[1])
@@ -177,3 +178,31 @@ def test_the_form_goes_by_the_platform_of_the_lowering():
         x: traced.lower(lowering_platforms=(x,)).as_text() for x in ("cpu", "tpu", "cuda", "rocm")
     }
     assert [x for x in texts if re.search(r"stablehlo\.while", texts[x])] == ["cuda", "rocm"]
+
+
+@pytest.mark.parametrize("count", [1, 2, 37, 64])
+def test_rows_are_added_in_a_fixed_order(count, forms):
+    rng = np.random.default_rng(count)
+    ids, rows = rng.integers(7, size=count, dtype=np.int32), np.float32(rng.normal(size=(count, 3)))
+    rows[ids >= 5] = np.nan
+    table = np.ones((5, 3), np.float32)
+    with forms("cuda"):
+        got = jax.jit(lambda *args: add_rows(*args))(table, ids, rows)
+    np.add.at(table, ids[ids < 5], rows[ids < 5])
+    assert_same(got, table)
+
+
+def test_no_sum_of_rows_is_left_to_the_order_of_a_gpus_threads():
+    table = np.ones((9, 4), np.float32)
+    opt = nfopt.Adam(table, 0.1, sketch=0.5)
+    grad = nfopt.SparseGrad(np.int32([1, 1, 2]), table[:3])
+    traced = jax.jit(opt.step).trace(table, grad, opt.states())
+    scatters = traced.lower(lowering_platforms=("cuda",)).as_text().split('"stablehlo.scatter"')[1:]
+    sums = [x for x in (x.split("->")[:2] for x in scatters) if "stablehlo.add" in x[0]]
+    of_rows = [
+        options
+        for options, result in sums
+        if result.startswith(" tensor<3x") and "x4xf32" in result.split(">")[0]
+    ]
+    assert len(of_rows) == 2  # the gradient's, and the momentum's
+    assert all("unique_indices = true" in options for options in of_rows)

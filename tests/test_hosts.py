@@ -97,6 +97,7 @@ def test_two_hosts_train_save_and_resume_as_one_process_does(tmp_path):
         check_own_loop(under("own_loop", seen))
         check_run(under("pmap", seen), alone)
         check_run(under("zero", seen), alone)
+        assert_close(under("interleaved", seen), alone["saved"])
         assert_same(under("pmap_on_mesh", seen), under("pmap/saved", seen))
         whole = seen["pmap/saved/opt_states/body/w/exp_avg"]
         assert_same(seen["held"], np.split(whole, HOSTS, axis=1)[index])

@@ -321,3 +321,24 @@ def test_mistakes_with_a_train_steps_mesh_are_named():
         step(state, make_batch(0, size=6))
     with pytest.raises(ValueError, match="not on the mesh"):
         step(start(noisy, opt)[1], make_batch(0))
+
+
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_weights_on_two_meshes_of_the_same_devices(kind):
+    line = jax.make_mesh((4,), ("x",), axis_types=(kind,), devices=jax.devices()[:4])
+    square = jax.sharding.Mesh(line.devices.reshape(2, 2), ("u", "v"), axis_types=(kind, kind))
+    whole = dict.fromkeys("ab", np.arange(32, dtype=np.float32).reshape(8, 4))
+    places = {
+        "a": jax.NamedSharding(line, jax.P("x")),
+        "b": jax.NamedSharding(square, jax.P("u", "v")),
+    }
+    params = jax.device_put(whole, places)
+    config = {"opt": "Adam", "lr": 0.1, "eps": 0.1, "clip_norm": 1, "ema": 0.5}
+    opt, alone = nfopt.from_config(params, config), nfopt.from_config(whole, config)
+    expected = alone.step(whole, whole, alone.states())
+    for step in (opt.step, jax.jit(opt.step)):
+        new, states = step(params, params, opt.states())
+        jax.tree.map(lambda *x: np.testing.assert_allclose(*x, rtol=1e-5), (new, states), expected)
+        for path, place in places.items():
+            for array in (new[path], states[path]["exp_avg"], opt.eval_params(new, states)[path]):
+                assert array.sharding.is_equivalent_to(place, 2)

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 from typing import ClassVar, Literal
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -154,3 +155,40 @@ def test_the_train_step_names_a_leaf_that_it_cannot_carry():
     step = nfopt.make_train_step(lambda p, rng, x: p["w"].sum(), sam(params))
     with pytest.raises(ValueError, match=r"'params/activation'.*partition"):
         step.init(jax.random.key(0), params)
+
+
+def test_a_python_float_among_the_params_is_named():
+    params = {"w": np.ones(2, np.float32), "b": 1.0, "size": 3}
+    for given in (params, [{"params": params}]):
+        with pytest.warns(UserWarning, match=r"not trained.*: 'b'\. To train one, pass jnp"):
+            nfopt.SGD(given, 0.1)
+    nfopt.SGD({"w": params["w"], "dropout": eqx.nn.Dropout(0.1)}, 0.1)  # Its rate is a setting.
+
+
+@pytest.mark.parametrize("options", [{"micro_batches": 4}, {"devices": 2}], ids=str)
+def test_a_metric_for_each_example_is_warned_about(options):
+    def loss(params, rng, x):
+        return jnp.mean(params * x), {"each": x, "three": jnp.ones(3)}
+
+    def lower(**options):
+        step = nfopt.make_train_step(loss, nfopt.SGD(jnp.ones(()), 0.1), **options)
+        return step.lower(step.abstract(jnp.ones(())), np.arange(8, dtype=np.float32))
+
+    assert lower().out_info[1]["each"].shape == (8,)
+    with pytest.warns(UserWarning, match=r"averaged over the \d parts of the batch, and 'each' is"):
+        lower(**options)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_an_eager_step_under_a_transfer_guard(packed):
+    params = [jnp.ones(3), jnp.ones(3)]
+    config = {"opt": "Adam", "lr": 0.1, "state_dtype": "bfloat16", "sam": True, "accumulate": 1}
+    opt = nfopt.from_config(params, config | {"lr_scales": {"0": 0.5}})
+    states = opt.pack(opt.states()) if packed else opt.states()
+    opt.lr = 0.25
+    with jax.transfer_guard("disallow"):
+        new, _ = opt.step(params, params, states, grad_fn=lambda params: params)
+        opt.step(params, params, states, 3, overrides={"eps": 1}, grad_fn=lambda x: x, weight=2)
+        with pytest.raises(jax.errors.JaxRuntimeError, match="Disallowed host-to-device"):
+            opt.step(params, [np.ones(3, np.float32)] * 2, states, 3, grad_fn=lambda x: x)
+    np.testing.assert_allclose(new[1], 0.75, atol=0.01)

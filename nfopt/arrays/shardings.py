@@ -46,8 +46,8 @@ def on_mesh(sharding: Sharding | None, mesh: Mesh) -> NamedSharding:
 
 def is_beside(sharding: Sharding | None, mesh: Mesh) -> bool:
     """Whether it is on a mesh of the same devices in the same order, as one program needs."""
-    is_named = isinstance(sharding, NamedSharding)
-    return is_named and list(sharding.mesh.devices.flat) == list(mesh.devices.flat)
+    own = getattr(sharding, "mesh", None)
+    return isinstance(own, Mesh) and list(own.devices.flat) == list(mesh.devices.flat)
 
 
 def put(array: Any, sharding: Sharding | None) -> jax.Array:
@@ -140,7 +140,7 @@ def _across_meshes(mesh: Any, function: Callable[..., PyTree], like: PyTree, arg
     def retyped(array: Any, sharding: NamedSharding) -> Any:
         if sharding.mesh.empty:
             return array
-        with jax.sharding.use_abstract_mesh(sharding.mesh):
+        with jax.sharding.use_abstract_mesh(sharding.mesh.abstract_mesh):
             return jax.sharding.reshard(array, sharding)
 
     args = jax.tree.map(lambda x: retyped(x, NamedSharding(auto, PartitionSpec())), args)

@@ -8,6 +8,7 @@ from nfopt.config.plain import plain
 from nfopt.config.words import TEXT_KEYS, scalar
 from nfopt.errors import NfoptError, brief, located, suggest
 from nfopt.hypers import Hyper, declared
+from nfopt.plan.build import our_keys
 from nfopt.plan.params import group_name
 from nfopt.rules.base import Rule
 from nfopt.rules.optax_names import OptaxSchedule, is_optax_name
@@ -39,7 +40,7 @@ def read_recipe(config: Any) -> Recipe:
         config = _in_lower_case(config, declared(rule) if rule else ())
         config.pop("$schema", None)  # how a JSON file names its schema to an editor
         groups, lr_scales = config.pop("groups", None), config.pop("lr_scales", None)
-        entries = {key: config.pop(key) for key in WRAPPERS if key in config}
+        entries = {key: config.pop(key) for key in our_keys(WRAPPERS, rule) if key in config}
         top = _settings(config, rule)
     if isinstance(groups, list):
         groups = [_group(index, group, rule) for index, group in enumerate(groups)]

@@ -8,7 +8,8 @@ from typing import Any
 from nfopt.arrays.trees import count_bytes
 from nfopt.engine.layout import Layout
 from nfopt.errors import printable
-from nfopt.hypers import is_schedule
+from nfopt.hypers import declared, is_schedule
+from nfopt.names import is_new
 from nfopt.plan.parts import Group, Layer
 from nfopt.schedules import NamedSchedule
 
@@ -56,7 +57,12 @@ def rule_name(group: Group) -> str:
 
 
 def group_settings(group: Group) -> str:
-    return settings({**group.hypers, "sketch": group.sketch, **group.precision.changes()})
+    given = {
+        name: x
+        for name, x in group.hypers.items()
+        if not (is_new(group.rule, name) and x is declared(group.rule)[name].default)
+    }
+    return settings({**given, "sketch": group.sketch, **group.precision.changes()})
 
 
 def layer_settings(layer: Layer) -> str:

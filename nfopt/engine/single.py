@@ -115,6 +115,8 @@ def rewrite(
 ) -> tuple[jax.Array, Entry]:
     """The parameter and state after a wrapper's `change`, rounded as an update is."""
     due, new, buffers = change(group.name, weights.read(group.precision, param, entry), entry)
+    if due is False:
+        return param, {**entry, **buffers}
 
     def bits(name: str, shape: tuple[int, ...]) -> jax.Array:
         """Other bits than those of the update before it."""

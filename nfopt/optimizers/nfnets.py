@@ -8,11 +8,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from nfopt import hypers
+from nfopt import hypers, names
 from nfopt.arrays.dtypes import maths_dtype
 from nfopt.arrays.trees import RESERVED, is_trainable, lookup
 from nfopt.engine.layout import Layout
-from nfopt.errors import located
+from nfopt.errors import NfoptError, located
 from nfopt.hypers import Hyper, declared
 from nfopt.plan.parts import OPTIONS, STORAGE_KEYS
 from nfopt.rules.base import Buffers, Rule
@@ -22,12 +22,18 @@ _NON_NEGATIVE = ("lr", "weight_decay", "momentum", "eps")
 _NOT_HYPERS = ("params", "defaults", *OPTIONS)
 
 
+def _first_fields(rule: type[Rule] | None) -> dict[str, Hyper]:
+    """A subclass sees only the fields of 0.1, as it may have its own use for any other name."""
+    fields = declared(rule) if rule else {}
+    return {name: hyper for name, hyper in fields.items() if not names.is_new(rule, name)}
+
+
 def add_members(cls: Any, rule: type[Rule]) -> None:
     """Gives a built-in class the three members that subclasses call, with any `self`."""
-    known = declared(rule)
+    known = _first_fields(rule)
 
     def bind(values: Mapping[str, Any]) -> Rule:
-        given = hypers.split_betas(values, known)
+        given = {k: x for k, x in hypers.split_betas(values, known).items() if k in known}
         return rule(**hypers.evaluate(rule, hypers.with_defaults(rule, given), 0))
 
     def create_buffers(self: Any, name: str, param: jax.Array) -> dict[str, Any]:
@@ -64,11 +70,16 @@ def top_level(cls: Any, rule: type[Rule], given: dict[str, Any]) -> dict[str, An
         return given
     # The base class trusts a subclass's keys, so those that came from its user are checked here.
     extra = {
-        name: given.pop(name) for name in cls.defaults.keys() - declared(rule) if name in given
+        name: given.pop(name) for name in cls.defaults.keys() - _first_fields(rule) if name in given
     }
     extra.update({name: given.pop(name) for name in STORAGE_KEYS if name in given})
     extra.update(given.pop("defaults", {}))
     with located(cls.__name__):
+        for name in given.keys() & declared(rule).keys() - _first_fields(rule).keys():
+            raise NfoptError(
+                f"{name} does not reach a subclass that has maths of its own. Put it in the "
+                "subclass's defaults, and use it in update_param."
+            )
         return {**hypers.check_all(rule, given), **extra}
 
 
@@ -111,9 +122,10 @@ def _without_step(state: Mapping[str, Any]) -> Buffers:
     return {name: value for name, value in state.items() if name != "step"}
 
 
-def _is_storage_or_pair(cls: Any, argument: inspect.Parameter) -> bool:
-    """Whether it is such a keyword of a built-in `__init__`, which is no hyperparameter itself."""
-    return hasattr(cls.__init__, "__signature__") and argument.name in ("betas", *STORAGE_KEYS)
+def _is_ours_alone(cls: Any, argument: inspect.Parameter) -> bool:
+    """Whether it is a keyword of a built-in `__init__` that is no hyperparameter of a subclass."""
+    is_built_in = hasattr(cls.__init__, "__signature__")
+    return is_built_in and argument.name not in _first_fields(cls._rule)
 
 
 def _declarations(cls: Any, given: Collection[str], blank: bool) -> dict[str, Hyper]:
@@ -124,13 +136,13 @@ def _declarations(cls: Any, given: Collection[str], blank: bool) -> dict[str, Hy
         for argument in arguments:
             if argument.kind in (argument.VAR_POSITIONAL, argument.VAR_KEYWORD):
                 defaults.setdefault("lr", MISSING)
-            elif argument.name not in _NOT_HYPERS and not _is_storage_or_pair(cls, argument):
+            elif argument.name not in _NOT_HYPERS and not _is_ours_alone(cls, argument):
                 required = argument.default is argument.empty
                 defaults[argument.name] = MISSING if required else argument.default
         if "defaults" in (argument.name for argument in arguments):
             defaults.setdefault("lr", MISSING)
     defaults.update(getattr(cls, "defaults", {}))
-    inherited = declared(cls._rule) if cls._rule else {}
+    inherited = _first_fields(cls._rule)
     declarations = {}
     for name, default in defaults.items():
         within = "[0, inf)" if name in _NON_NEGATIVE else Hyper.within

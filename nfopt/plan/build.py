@@ -1,11 +1,11 @@
 """Making and changing plans, with all the checks that shapes alone allow."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from nfopt import hypers
-from nfopt.errors import NfoptError, located, some, suggest
+from nfopt import hypers, names
+from nfopt.errors import NfoptError, brief, located, some, suggest
 from nfopt.hypers import Hyper, Hypers, declared
 from nfopt.plan import selectors
 from nfopt.plan.params import Model, group_name
@@ -29,7 +29,7 @@ def build_plan(
     top = dict(top)
     with located("Top level"):
         rule = find_rule(top.pop("opt", None))
-        _refuse_wrappers(top)
+        _refuse_wrappers(top, rule)
         if rule:
             top = _checked(rule, top, (*TOP_KEYS, *WRAPPERS))
         elif top:
@@ -40,7 +40,7 @@ def build_plan(
     for index, spec in enumerate(specs):
         name = group_name(spec, index)
         with located(f"Group {name!r}", "groups", index):
-            group = _group(name, _claim(spec, model, taken), spec, rule)
+            group = _group(name, spec, rule, model, taken)
         groups.append(dataclasses.replace(group, keys=("groups", index)))
         taken.update(dict.fromkeys(group.paths, name))
     rest = tuple(path for path in model.shapes if path not in taken)
@@ -95,13 +95,13 @@ def _by_group(plan: Plan, wrapper: type[Wrapper], groups: Any) -> dict[str, Hype
     if groups and not wrapper.per_group:
         raise NfoptError(f"{wrapper.__name__} acts on all groups together, so it takes no groups.")
     if not isinstance(groups, Mapping) or not all(isinstance(x, Mapping) for x in groups.values()):
-        raise NfoptError(f"groups must map a group's name to its values, got {groups!r}.")
-    names = [group.name for group in plan.active]
+        raise NfoptError(f"groups must map a group's name to its values, got {brief(groups)}.")
+    trained = [group.name for group in plan.active]
     checked: dict[str, Hypers] = {}
     for name, given in groups.items():
-        if name not in names:
+        if name not in trained:
             raise NfoptError(
-                f"No trained group has the name {name!r}. {suggest(name, names)}",
+                f"No trained group has the name {name!r}. {suggest(name, trained)}",
                 keys=("groups", name),
             )
         with located(f"Group {name!r}", "groups", name):
@@ -120,18 +120,28 @@ def _claim(spec: Mapping[str, Any], model: Model, taken: Mapping[str, str]) -> t
     return paths
 
 
+def our_keys(keys: Iterable[str], rule: type[Rule] | None) -> list[str]:
+    """Those of nfopt's config keys that keep its meaning beside the fields of `rule`."""
+    return names.ours("keys", keys, declared(rule) if rule else ())
+
+
 def _group(
-    name: str, paths: tuple[str, ...], spec: Mapping[str, Any], top_rule: type[Rule] | None
+    name: str,
+    spec: Mapping[str, Any],
+    top_rule: type[Rule] | None,
+    model: Model,
+    taken: Mapping[str, str],
 ) -> Group:
-    selector = {key: spec[key] for key in SELECTORS if key in spec}
-    own = {key: value for key, value in spec.items() if key not in GROUP_KEYS}
-    _refuse_wrappers(own)
+    rule = find_rule(spec["opt"]) if "opt" in spec else top_rule
+    selector = {key: spec[key] for key in our_keys(SELECTORS, rule) if key in spec}
+    paths = _claim(selector, model, taken)
+    own = {key: value for key, value in spec.items() if key not in our_keys(GROUP_KEYS, rule)}
+    _refuse_wrappers(own, rule)
     Hyper(kind="flag").check("frozen", spec.get("frozen"))
     if spec.get("frozen"):
         if unused := [key for key in ("opt", *own) if spec.get(key) is not None]:
             raise NfoptError(f"It is frozen, so {some(unused)} would do nothing. Remove one.")
         return Group(name, paths, selector, None, inherits=False, own={}, hypers={})
-    rule = find_rule(spec["opt"]) if "opt" in spec else top_rule
     if rule is None:
         raise NfoptError("It has no optimizer. Give it an opt, such as 'Adam', or frozen: true.")
     # Scripts that switch between rules turn off features that only some of them have.
@@ -143,7 +153,7 @@ def _group(
 
 def _checked(rule: type[Rule], given: Hypers, other_keys: Sequence[str]) -> dict[str, Any]:
     """A level's hyperparameters and storage settings, checked."""
-    taken = declared(rule).keys() & {*TOP_KEYS, *GROUP_KEYS, *WRAPPERS, "lr_scale"}
+    taken = declared(rule).keys() & our_keys((*TOP_KEYS, *GROUP_KEYS, *WRAPPERS, "lr_scale"), rule)
     if taken and dataclasses.is_dataclass(rule):
         raise NfoptError(
             f"{rule.__name__}'s field {some(taken)} is a config key. Rename the field."
@@ -185,8 +195,8 @@ def _complete(group: Group, top: Hypers) -> Group:
     return dataclasses.replace(group, hypers=values, sketch=sketch, precision=precision)
 
 
-def _refuse_wrappers(given: Hypers) -> None:
-    for key in given.keys() & WRAPPERS.keys():
+def _refuse_wrappers(given: Hypers, rule: type[Rule] | None) -> None:
+    for key in given.keys() & our_keys(WRAPPERS, rule):
         raise NfoptError(
             f"{key!r} wraps a whole optimizer. Put it at the top level of a config, or use "
             f"nfopt.{WRAPPERS[key].__name__}(opt, ...).",
@@ -201,7 +211,8 @@ def _refuse_without_rule(given: Hypers, known: Sequence[str]) -> None:
     else:
         fix = suggest(key, known)
     raise NfoptError(
-        f"No opt is given here, so {key!r} (set to {value!r}) would do nothing. {fix}", keys=(key,)
+        f"No opt is given here, so {key!r} (set to {brief(value)}) would do nothing. {fix}",
+        keys=(key,),
     )
 
 
@@ -209,7 +220,9 @@ def _check_names(groups: Sequence[Group], *wrappers: type[Wrapper]) -> None:
     """Names are keys of `overrides`, so they must be distinct from all its other keys."""
     # Only those in use, or a rule of a later release could make today's names errors.
     owners = {*wrappers, *(group.rule for group in groups if group.rule)}
-    reserved = {"lr", "lr_scale", "betas", *(name for owner in owners for name in declared(owner))}
+    theirs = [group.name for group in groups]
+    reserved = {"lr", "lr_scale", "betas"}
+    reserved.update(*(names.ours(owner, declared(owner), theirs) for owner in owners))
     seen: set[str] = set()
     for group in groups:
         if not isinstance(group.name, str) or not group.name:
@@ -237,7 +250,7 @@ def _check_real(group: Group, model: Model) -> None:
 
 def check_factors(lr_scales: Any) -> None:
     if not isinstance(lr_scales, Mapping):
-        raise NfoptError(f"Give a mapping from glob to factor, not {lr_scales!r}.")
+        raise NfoptError(f"Give a mapping from glob to factor, not {brief(lr_scales)}.")
     for glob, factor in lr_scales.items():
         with located("", glob):
             hypers.NON_NEGATIVE.check_number(f"the factor for {glob!r}", factor)

@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
+from nfopt.errors import some
 from nfopt.hypers import declared
 from nfopt.plan import selectors
 from nfopt.plan.parts import Group, Plan
@@ -12,6 +13,11 @@ from nfopt.plan.parts import Group, Plan
 
 def idle_settings(plan: Plan) -> Iterator[str]:
     """A sentence for each."""
+    if plan.model.floats:
+        yield (
+            f"Python numbers are not trained, and the params have some: {some(plan.model.floats)}. "
+            "To train one, pass jnp.asarray(x). Otherwise keep it out of the params."
+        )
     for name, value in plan.top.items():
         heirs = [group for group in plan.active if group.inherits and name not in group.own]
         if plan.active and _is_chosen(plan.rule, name, value):

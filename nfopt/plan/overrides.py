@@ -1,20 +1,25 @@
 """Sorting the `overrides` of a step by group and wrapper."""
 
+import functools
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
-from nfopt.errors import NfoptError, located, suggest
+from nfopt.errors import NfoptError, brief, located, suggest
 from nfopt.hypers import NON_NEGATIVE, Hyper, Hypers, declared, split_betas
+from nfopt.names import is_new
 from nfopt.plan.parts import Group, Plan
 
 Changes = dict[str, dict[str, Any]]  # a group's name or a wrapper's scope -> name -> value
 
 
-class _Target(NamedTuple):
+@dataclass(frozen=True)
+class _Target:
     scope: str
     cls: Any
     values: Hypers
 
+    @functools.cached_property
     def offer(self) -> dict[str, Hyper]:
         """What can be overridden here."""
         fixed = getattr(self.cls, "_init_only", ())
@@ -28,7 +33,9 @@ def resolve(plan: Plan, overrides: Any) -> Changes:
     if overrides is None:
         return {}
     if not isinstance(overrides, Mapping):
-        raise NfoptError(f"overrides must be a mapping such as {{'lr': 0.1}}, got {overrides!r}.")
+        raise NfoptError(
+            f"overrides must be a mapping such as {{'lr': 0.1}}, got {brief(overrides)}."
+        )
     groups = {group.name: group for group in plan.groups}
     changes: Changes = {}
     with located("overrides"):
@@ -38,7 +45,7 @@ def resolve(plan: Plan, overrides: Any) -> Changes:
         if name in groups:
             with located(f"overrides for group {name!r}"):
                 if not isinstance(entry, Mapping):
-                    raise NfoptError(f"Give a mapping such as {{'lr': 0.1}}, not {entry!r}.")
+                    raise NfoptError(f"Give a mapping such as {{'lr': 0.1}}, not {brief(entry)}.")
                 if groups[name] not in plan.active:
                     raise NfoptError("It is frozen or empty, so it has nothing to override.")
                 _spread(entry, plan, [groups[name]], changes, everywhere=False)
@@ -56,24 +63,29 @@ def _spread(
     for layer in plan.layers:
         names = [group.name for group in groups] if layer.wrapper.per_group else [None] * everywhere
         wrappers += [_Target(layer.scope(n), layer.wrapper, layer.values(n)) for n in names]
-    offers = [{target.scope: target.offer() for target in tier} for tier in (rules, wrappers)]
-    known = {name: None for tier in offers for offer in tier.values() for name in offer}
+    known = {name: None for target in rules + wrappers for name in target.offer}
     for name, value in split_betas(entries, known).items():
         if name not in known:
             others = [group.name for group in groups] if everywhere else []
             raise NfoptError(_why_not(name, rules + wrappers, [*known, *others]))
-        if name == "lr_scale" and (
-            left := [s for s, offer in offers[0].items() if name not in offer]
-        ):
+        if name == "lr_scale" and (left := [x.scope for x in rules if name not in x.offer]):
             raise NfoptError(
                 f"lr_scale cannot reach group {left[0]!r}, which has no lr. Give it to the other "
                 "groups by name."
             )
-        tier = next(tier for tier in offers if any(name in offer for offer in tier.values()))
-        for scope, offer in tier.items():
-            if name in offer:
-                offer[name].check_argument(name, value)
-                changes.setdefault(scope, {})[name] = value
+        for scope, hyper in _takers(name, rules, wrappers).items():
+            hyper.check_argument(name, value)
+            changes.setdefault(scope, {})[name] = value
+
+
+def _takers(name: str, rules: list[_Target], wrappers: list[_Target]) -> dict[str, Hyper]:
+    """By scope. A field that is new since 0.1 takes a value only if no older one does."""
+    tiers = (
+        {x.scope: x.offer[name] for x in tier if name in x.offer and is_new(x.cls, name) == new}
+        for new in (False, True)
+        for tier in (rules, wrappers)
+    )
+    return next(filter(None, tiers))
 
 
 def _why_not(name: str, targets: list[_Target], known: list[str]) -> str:

@@ -1,6 +1,8 @@
 """What an optimizer remembers of the params, and its checks on those that come later."""
 
-from collections.abc import Mapping, Sequence
+import dataclasses
+import sys
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,8 +11,8 @@ import jax.numpy as jnp
 
 from nfopt.arrays import devices
 from nfopt.arrays.sparse import check_sparse, is_sparse, narrowed, values_of
-from nfopt.arrays.trees import RESERVED, Flat, Keys, PyTree, is_array, is_trainable
-from nfopt.errors import NfoptError, located, nearest, some
+from nfopt.arrays.trees import RESERVED, Flat, Keys, PyTree, is_array, is_trainable, key_name
+from nfopt.errors import NfoptError, brief, located, nearest, some
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +24,7 @@ class Model:
     shardings: dict[str, jax.sharding.Sharding]  # of the parameters that were placed on purpose
     others: frozenset[str]  # the paths of leaves that pass through
     replicas: jax.sharding.Mesh | None  # the devices along the leading axis, if there is one
+    floats: tuple[str, ...] = ()  # the paths of Python floats, which look like parameters
 
 
 def group_name(group: Mapping[str, Any], index: int) -> Any:
@@ -34,12 +37,15 @@ def read_params(
     """The model and its groups, in which each `params` subtree has become a tuple of paths."""
     groups = [] if groups is None else groups
     if not isinstance(groups, list | tuple) or not all(isinstance(g, Mapping) for g in groups):
-        raise NfoptError(f"groups must be a list of mappings, got {groups!r}.", keys=("groups",))
+        raise NfoptError(
+            f"groups must be a list of mappings, got {brief(groups)}.", keys=("groups",)
+        )
     as_groups = is_group_list(params)
     if as_groups and groups:
         raise NfoptError("The params are already a list of groups. Put every group in that list.")
     specs = [dict(group) for group in (params if as_groups else groups)]
 
+    trees = [spec["params"] for spec in specs] if as_groups else [params]
     subtrees = {i: Flat.of(spec["params"]) for i, spec in enumerate(specs) if "params" in spec}
     owner: dict[str, str] = {}
     for index, subtree in subtrees.items():
@@ -53,7 +59,17 @@ def read_params(
                 )
             owner[path] = name
         specs[index]["params"] = paths
-    return _model(list(subtrees.values()) if as_groups else [Flat.of(params)], replicated), specs
+    model = _model(list(subtrees.values()) if as_groups else [Flat.of(params)], replicated)
+    floats = tuple(path for tree in trees for path in _python_floats(tree))
+    return dataclasses.replace(model, floats=floats), specs
+
+
+def _python_floats(tree: PyTree) -> Iterator[str]:
+    """Not those in an Equinox module, where a float is a setting, such as a dropout rate."""
+    module = getattr(sys.modules.get("equinox"), "Module", ())
+    for keys, leaf in jax.tree.leaves_with_path(tree, lambda node: isinstance(node, module)):
+        if type(leaf) in (float, complex):
+            yield "/".join(map(key_name, keys))
 
 
 def is_group_list(params: PyTree) -> bool:

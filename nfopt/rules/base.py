@@ -1,7 +1,7 @@
 """What an update rule is."""
 
 import abc
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, ClassVar
 
 import jax
@@ -61,8 +61,16 @@ class JointRule(Rule):
     """Works out the moves of a whole group at once. Each then arrives in place of a gradient."""
 
     @abc.abstractmethod
-    def init_all(self, params: Mapping[str, jax.Array], keys: Mapping[str, Any]) -> JointState:
-        """The state before the first update. `keys` has each path's keys in the tree."""
+    def init_all(
+        self,
+        params: Mapping[str, jax.Array],
+        keys: Mapping[str, Any],
+        scheduled: Collection[str] = (),
+    ) -> JointState:
+        """The state before the first update.
+
+        `keys` has each path's keys in the tree, and `scheduled` the hyperparameters that change.
+        """
 
     @abc.abstractmethod
     def update_all(

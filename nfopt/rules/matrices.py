@@ -42,7 +42,7 @@ def _basis(decompose: Callable[[jax.Array], jax.Array]) -> Callable[[jax.Array],
     def jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
         basis, linear = jax.linearize(of_any_scale, *primals)
         exists = jnp.isfinite(linear(jnp.ones_like(basis))).all(axis=(-2, -1), keepdims=True)
-        return basis, jnp.where(exists, linear(jnp.where(exists, *tangents, 0)), 0)
+        return basis, jnp.where(exists, linear(jnp.where(exists, tangents[0], 0)), 0)
 
     function = jax.custom_jvp(of_any_scale)
     function.defjvp(jvp)

@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from nfopt.errors import NfoptError, suggest
+from nfopt import names
+from nfopt.errors import NfoptError, brief, suggest
 from nfopt.rules import optax_rule
 from nfopt.rules.base import Rule
 
@@ -17,15 +18,18 @@ T = TypeVar("T")
 def register(rule: R) -> R:
     """Lets configs and groups name `rule`, by its class name in any letter case.
 
-    It is a class decorator. A class that is no dataclass yet becomes a frozen one.
+    It is a class decorator. A class that is no dataclass yet becomes a frozen one. It replaces a
+    built-in rule of its name that nfopt has added since 0.1.
     """
     if not (isinstance(rule, type) and issubclass(rule, Rule)):
-        raise NfoptError(f"register takes a subclass of nfopt.Rule, got {rule!r}.")
+        raise NfoptError(f"register takes a subclass of nfopt.Rule, got {brief(rule)}.")
     _check_rule(rule)
     taken = by_name(rule.__name__, RULES)
     # The same definition may run again, as in a notebook.
     redefined = taken and (taken.__module__, taken.__name__) == (rule.__module__, rule.__name__)
-    if (taken and not redefined) or rule.__name__.lower() == "hybrid":
+    if taken and names.is_built_in(taken) and names.is_new("rules", taken.__name__):
+        del RULES[taken.__name__]
+    elif (taken and not redefined) or rule.__name__.lower() == "hybrid":
         raise NfoptError(f"The name {rule.__name__!r} is taken. Rename the class.")
     RULES[rule.__name__] = rule
     return rule
@@ -52,7 +56,7 @@ def find_rule(opt: Any) -> type[Rule] | None:
     if isinstance(opt, str):
         if rule := by_name(opt, RULES):
             return rule
-        raise NfoptError(f"Unknown optimizer {opt!r}. {suggest(opt, [*RULES, 'Hybrid'])}")
+        raise NfoptError(f"Unknown optimizer {brief(opt)}. {suggest(opt, [*RULES, 'Hybrid'])}")
     if isinstance(opt, type) and issubclass(opt, Rule):
         _check_rule(opt)
         return opt
@@ -60,7 +64,7 @@ def find_rule(opt: Any) -> type[Rule] | None:
         return opt._as_rule()
     raise NfoptError(
         f"opt must be a name or a class, such as 'Adam' or nfopt.Adam, or an optax optimizer; "
-        f"got {opt!r}."
+        f"got {brief(opt)}."
     )
 
 

@@ -65,7 +65,7 @@ def update(
         for var, value, twin in zip(eqn.outvars, made, twins, strict=True):
             values[var] = value, twin
             if form := recurrent.get(id(var)):
-                encoded[form.name] = form.encode(value, bits, twin)
+                encoded[form.name] = form.encode(value, bits, twin, stored)
                 as_stored, twin = both(form, encoded[form.name])
                 values[var] = with_derivative_of(value, as_stored), twin
     result, new = jax.tree.unflatten(results, read(jaxpr.outvars, 0))

@@ -110,8 +110,10 @@ class Format:
     def is_narrow(self) -> bool:
         return type(self) is not Format
 
-    def encode(self, value: Any, random_bits: RandomBits, twin: Any = None) -> Arrays:
-        """`twin` is the same value computed apart, from which to take any scales."""
+    def encode(
+        self, value: Any, random_bits: RandomBits, twin: Any = None, old: Any = None
+    ) -> Arrays:
+        """For any scales: `twin` is the same value computed apart, and `old` what was stored."""
         return {self.name: value}
 
     def decode(self, stored: Arrays) -> Any:
@@ -119,7 +121,9 @@ class Format:
 
 
 class BFloat16(Format):
-    def encode(self, value: Any, random_bits: RandomBits, twin: Any = None) -> Arrays:
+    def encode(
+        self, value: Any, random_bits: RandomBits, twin: Any = None, old: Any = None
+    ) -> Arrays:
         bits = random_bits(self.name, value.shape)
         return {self.name: round_stochastically(value, jnp.bfloat16, bits)}
 
@@ -135,9 +139,10 @@ class Int8(Format):
     a signed buffer, below which it is at random 0 or the lowest code. They reach 32 for a
     non-negative one, below which it rounds up: a denominator must not vanish.
 
-    An outlier would push the rest of its block below those bounds. So a block is *coarse*, with
-    one code for each octave, while its largest is over 1 and the other half of the block is nearly
-    out of reach; or while it is over 2^32 (2^64 if non-negative). Its scale has `_COARSE` added.
+    An outlier would push the rest of its block below those bounds. So the block turns *coarse*,
+    with one code for each octave, until the outlier has faded. An outlier is over 1 and leaves the
+    other half of the block nearly out of reach; or it is over 2^32 (2^64 if non-negative). A coarse
+    block's scale has `_COARSE` added.
     """
 
     @property
@@ -148,15 +153,19 @@ class Int8(Format):
     def _top(self) -> int:
         return 127 if self.signed else 255
 
-    def encode(self, value: Any, random_bits: RandomBits, twin: Any = None) -> Arrays:
-        scale = self._scale(_level(value if twin is None else twin, 2**20 - 1))
+    def encode(
+        self, value: Any, random_bits: RandomBits, twin: Any = None, old: Any = None
+    ) -> Arrays:
+        before = 0 if old is None else old[self.name + SCALE]
+        scale = self._scale(_level(value if twin is None else twin, 2**20 - 1), before)
         lowest, shift = self._grid(scale, value.shape)
         noise = random_bits(self.name, value.shape)
         level = _level(value, noise >> (12 - shift).astype(jnp.uint32))
         code = jnp.clip(((level - lowest) >> shift) + 1, 1, self._top)
         is_kept = level > 0
         if self.signed:
-            share = ((noise >> 12).astype(jnp.float32) + 0.5) * 2.0**-20
+            # A coarse block's lowest code may still dwarf a value, so it is no gamble worth taking.
+            share = jnp.where(shift > 0, 0.5, ((noise >> 12).astype(jnp.float32) + 0.5) * 2.0**-20)
             is_kept &= jnp.abs(value).astype(jnp.float32) / _size(jnp.maximum(lowest, 8)) > share
             is_kept |= level >= _INFINITY  # and NaN
         code, zero = (jnp.where(value < 0, -code, code), 0) if self.signed else (code - 128, -128)
@@ -170,13 +179,15 @@ class Int8(Format):
         size = _size(jnp.where(code == 0, 0, lowest + ((jnp.abs(code) - 1) << shift)))
         return jnp.where(code < 0, -size, size).astype(self.dtype)
 
-    def _scale(self, level: jax.Array) -> jax.Array:
+    def _scale(self, level: jax.Array, before: Any) -> jax.Array:
         halves = row_max(_in_half_blocks(level), jnp.int16)
         first, second = halves[..., 0], halves[..., 1]
         top, other = jnp.maximum(first, second), jnp.minimum(first, second)
-        is_alone = (top > _ONE) & (other > 0) & (top - other > self._top - 32)
-        is_huge = top > _ONE + 2 * self._top
-        is_coarse = (is_alone | is_huge) & (top <= _INFINITY)
+        is_large, is_huge = top > _ONE, top > _ONE + 2 * self._top
+        is_apart = (other > 0) & (top - other > self._top - 32)
+        is_fading = top + _COARSE <= before
+        is_outlier = is_huge | (is_large & is_apart) | (is_fading & (is_large | is_apart))
+        is_coarse = is_outlier & (top <= _INFINITY)
         return jnp.where(is_coarse, ((top + 7) & -8) + _COARSE, top)
 
     def _grid(self, scale: jax.Array, shape: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:

@@ -41,8 +41,8 @@ class Store:
             result, new = apply(stored)
         return result, _put(entry, rows, new)
 
-    def _encode(self, buffers: Arrays, bits: RandomBits) -> Arrays:
-        encoded = (form.encode(buffers[name], bits) for name, form in self.formats.items())
+    def _encode(self, buffers: Arrays, bits: RandomBits, old: Arrays | None = None) -> Arrays:
+        encoded = (form.encode(buffers[name], bits, old=old) for name, form in self.formats.items())
         return {key: array for arrays in encoded for key, array in arrays.items()}
 
     def _take(self, entry: Arrays, rows: Rows) -> Arrays:
@@ -106,7 +106,7 @@ class SketchStore(Store):
         plain = {name: form.decode(stored) for name, form in self.formats.items()}
         old = self.bound({**plain, **self._read(sketches, cells)})
         result, new = apply(old)
-        changed = _put(entry, rows, self._encode(new, bits))
+        changed = _put(entry, rows, self._encode(new, bits, stored))
         for name, kind in self.kinds.items():
             changed[name] = kind.write(sketches[name], cells, old[name], new[name])
 

@@ -1,19 +1,21 @@
 """The loss and its gradients on one batch, averaged over micro-batches and devices."""
 
 import functools
+import warnings
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from nfopt.arrays.dtypes import cast_like, widen
 from nfopt.arrays.sparse import PADDING, SparseGrad, is_sparse, psum
 from nfopt.arrays.trees import Flat, PyTree, is_trainable, map_floats
 from nfopt.autodiff.grad import differentiate
 from nfopt.backend.memory_order import row_major
-from nfopt.errors import NfoptError
+from nfopt.errors import NfoptError, some
 from nfopt.train import batches
 
 Arrays = dict[str, Any]  # by path
@@ -122,10 +124,22 @@ class Averager:
     def __call__(self, evaluate: Callable[[jax.Array, PyTree], Outcome]) -> Outcome:
         """The mean of `evaluate(key, part)`. What is not a float comes from the first part."""
         total = self._sum(evaluate)
+        self._check_metrics(total.metrics)
         if self.is_weighted or self.count == 1:
             return total
         # Divided last, where XLA fuses it with the update. Before the sum, it is a pass of its own.
         return map_floats(lambda x: x / self.count, total)
+
+    def _check_metrics(self, metrics: PyTree) -> None:
+        size = jax.tree.leaves(self.parts)[0].shape[1]
+        by_example = [p for p, x in Flat.of(metrics).leaves.items() if np.shape(x)[:1] == (size,)]
+        if by_example and self.count > 1:
+            warnings.warn(
+                f"Metrics are averaged over the {self.count} parts of the batch, and "
+                f"{some(by_example)} is as long as a part, so its examples are mixed. Return a "
+                "mean over the examples, or work such values out apart from the train step.",
+                stacklevel=2,
+            )
 
     def _sum(self, evaluate: Callable[[jax.Array, PyTree], Outcome]) -> Outcome:
         inputs = (self.keys, self.parts, self.shares)

@@ -18,6 +18,11 @@ from nfopt.train import batches
 from nfopt.train.body import Body, TrainState
 
 
+def is_local(device: Any) -> bool:
+    """Whether it is one of this process's devices, even one that can only be compiled for."""
+    return isinstance(device, jax.Device) and device.process_index == jax.process_index()
+
+
 class OneDevice:
     """Plain jit. The base of the others.
 
@@ -95,7 +100,9 @@ class OnMesh(OneDevice):
 
     def __init__(self, body: Body, mesh: Mesh, shard_states: bool) -> None:
         self.body, self.mesh, self.devices = body, mesh, list(mesh.devices.flat)
-        self.parts = mesh.local_mesh.shape[body.axis_name]
+        # Not `mesh.local_mesh`, which needs this host's devices to be one block.
+        slices = np.moveaxis(mesh.devices, mesh.axis_names.index(body.axis_name), 0)
+        self.parts = sum(any(map(is_local, np.ravel(one))) for one in slices)
         self._shard_over = body.axis_name if shard_states else None
         self._by_example = NamedSharding(mesh, PartitionSpec(body.axis_name))
         self._compiled = functools.cache(self._compile)
@@ -137,7 +144,8 @@ class OnMesh(OneDevice):
 
     def _spread_batch(self, leaf: Any) -> jax.Array:
         if self.mesh.is_multi_process and getattr(leaf, "is_fully_addressable", True):
-            return jax.make_array_from_process_local_data(self._by_example, np.asarray(leaf))
+            shape = self._batch_shape(leaf).shape
+            return jax.make_array_from_process_local_data(self._by_example, np.asarray(leaf), shape)
         return jax.device_put(leaf, self._by_example)
 
     def _compile(self, treedef: Any, layout: tuple[Any, ...]) -> Any:

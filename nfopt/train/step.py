@@ -125,15 +125,10 @@ def make_train_step(
     )
 
 
-def _is_local(device: Any) -> bool:
-    """Also true for one that programs can only be compiled for."""
-    return isinstance(device, jax.Device) and device.process_index == jax.process_index()
-
-
 def _pick_devices(devices: int | Sequence[Any]) -> list[Any]:
     local = jax.local_devices()
     chosen = list(devices) if isinstance(devices, Iterable) else None
-    if chosen is not None and all(map(_is_local, chosen)):
+    if chosen is not None and all(map(launch.is_local, chosen)):
         count, local = len(chosen), chosen or local
     elif isinstance(devices, Integral) and not isinstance(devices, bool):
         count = int(devices)
@@ -146,7 +141,14 @@ def _pick_devices(devices: int | Sequence[Any]) -> list[Any]:
             f"{count} devices were asked for, and this process has {len(local)}. To simulate more "
             "on a CPU, set JAX_NUM_CPU_DEVICES before JAX starts."
         )
-    return chosen or local[:count]
+    chosen = chosen or local[:count]
+    if jax.process_count() > 1 and chosen != jax.local_devices():
+        raise NfoptError(
+            "With several hosts, pmap averages over them only if devices are all the local ones, "
+            f"in order: pass devices={jax.local_device_count()}. To train on fewer, pass a mesh "
+            "of those that take part, on every host."
+        )
+    return chosen
 
 
 class TrainStep:

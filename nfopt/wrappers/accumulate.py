@@ -82,11 +82,11 @@ def _add(
     mean, before, weight = shielded(gate, (mean, before, jnp.asarray(weight, mean.dtype)))
     # Selected, not multiplied by 0: the last window, or a call without weight, may hold NaN.
     mean = jnp.where(before != 0, mean, 0)
-    moved = mean + weight / jnp.where(weight != 0, before + weight, 1) * (
-        jnp.where(weight != 0, grad.astype(mean.dtype), 0) - mean
-    )
+    counts = weight != 0
+    grad = jnp.where(counts, grad.astype(mean.dtype), 0)
+    moved = mean + weight / jnp.where(counts, before + weight, 1) * (grad - mean)
     new = {
-        "mean_grad": jnp.where(weight != 0, moved, mean),
+        "mean_grad": jnp.where(counts, moved, mean),
         "mean_weight": jnp.where(full, 0, before + weight),
     }
     return select(gate, new, old)

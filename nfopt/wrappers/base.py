@@ -12,8 +12,8 @@ from nfopt.backend.branches import Gate
 from nfopt.wrappers.run import Entry, Run
 
 Inner = Callable[[Run], Run]
-# (a group's name, one parameter's exact weights, its state) -> (whether due, weights, buffers)
-Change = Callable[[str, jax.Array, Entry], tuple[jax.Array, jax.Array, Entry]]
+# (a group's name, one parameter's exact weights, its state) -> (whether to write, weights, buffers)
+Change = Callable[[str, jax.Array, Entry], tuple[Any, jax.Array, Entry]]
 Rewrite = Callable[[str, jax.Array, Entry], tuple[jax.Array, Entry]]  # takes a path first
 
 
@@ -24,7 +24,7 @@ class Call:
     keywords: Mapping[str, Any]
     group: Callable[[str], str]  # the name of a path's group
     by_group: Mapping[str, Any]  # the wrapper with each group's values, if it is `per_group`
-    # The only way for a wrapper to write parameters, as it honours their `rounding`.
+    # How a wrapper reads and writes the weights, so that their `rounding` is honoured.
     rewriter: Callable[[Change], Rewrite]
 
     def at(self, path: str) -> Any:

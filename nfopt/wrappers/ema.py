@@ -34,12 +34,14 @@ class EMA(Trailing):
         paths, gate = list(run.grads), run.gate
         run = inner(self.started(run))
 
-        @jax.jit
-        def moved(entry: Entry, param: jax.Array) -> Entry:
-            ema, param = shielded(gate, (entry["ema"], param))
-            return {"ema": select(gate, self.average(ema, param, entry["step"] - 1), entry["ema"])}
+        def move(group: str, weights: jax.Array, entry: Entry) -> Any:
+            ema, weights = shielded(gate, (entry["ema"], weights))
+            moved = self.average(ema, weights, entry["step"] - 1)
+            return False, weights, {"ema": select(gate, moved, entry["ema"])}
 
-        return run.with_buffers({p: moved(run.entries[p], run.params[p]) for p in paths})
+        rewrite = call.rewriter(move)
+        entries = {path: rewrite(path, run.params[path], run.entries[path])[1] for path in paths}
+        return run.with_buffers({path: {"ema": entries[path]["ema"]} for path in paths})
 
     def average(self, ema: jax.Array, value: jax.Array, updates_before: Any) -> jax.Array:
         rate = cast(1 - self.decay, ema.dtype)
