@@ -43,11 +43,10 @@ def replicate(tree: PyTree, mesh: Mesh) -> PyTree:
     def spread(leaf: Any) -> Any:
         if not (is_array(leaf) or isinstance(leaf, int | float)):
             return leaf
-        leaf = jnp.asarray(leaf)
-        shape = (len(devices), *leaf.shape)
-        if isinstance(leaf, jax.core.Tracer):
-            return jnp.broadcast_to(leaf, shape)
-        row = leaf[None]
+        shape = (len(devices), *np.shape(leaf))
+        row = jnp.asarray(leaf[None]) if isinstance(leaf, np.ndarray) else jnp.asarray(leaf)[None]
+        if isinstance(row, jax.core.Tracer):
+            return jnp.broadcast_to(row, shape)
         copies = [jax.device_put(row, device, may_alias=False) for device in devices]
         return jax.make_array_from_single_device_arrays(shape, sharding, copies)
 
@@ -66,13 +65,17 @@ def gather(tree: PyTree) -> PyTree:
                 f"The array at {path!r} has shape {leaf.shape}, so it has no device axis to "
                 "remove. Was the tree gathered already?"
             )
-        if not _is_split(leaf):
+        if not is_split(leaf):
             return leaf[0]
         # leaf[0] would communicate between the devices, and fail across hosts.
-        shard = min(leaf.addressable_shards, key=lambda shard: shard.index[0].start or 0)
-        return _uncommitted(shard.data[0])
+        return _uncommitted(first_shard(leaf)[0])
 
     return jax.tree_util.tree_map_with_path(first, tree)
+
+
+def first_shard(array: jax.Array) -> jax.Array:
+    """The first local device's part of an array that is split along its leading axis."""
+    return min(array.addressable_shards, key=lambda shard: shard.index[0].start or 0).data
 
 
 def _uncommitted(array: jax.Array) -> jax.Array:
@@ -102,7 +105,7 @@ def placement(leaf: Any) -> Sharding | None:
     return leaf.sharding if _is_concrete(leaf) and leaf.committed else None
 
 
-def _is_split(leaf: Any) -> bool:
+def is_split(leaf: Any) -> bool:
     """Whether each device holds one whole entry of the leading axis, as pmap returns it."""
     sharding = placement(leaf)
     return (
@@ -112,9 +115,15 @@ def _is_split(leaf: Any) -> bool:
     )
 
 
+def is_pmaps(leaf: Any) -> bool:
+    """Whether an array lies as pmap leaves it: one entry on each of some local devices."""
+    is_line = is_split(leaf) and len(leaf.sharding.mesh.axis_names) == 1
+    return is_line and leaf.sharding.is_fully_addressable
+
+
 def mesh_along(leaf: Any) -> Mesh:
     """The devices that hold, or would hold, the entries of an array's leading axis."""
-    if _is_split(leaf) and len(leaf.sharding.mesh.axis_names) == 1:
+    if is_split(leaf) and len(leaf.sharding.mesh.axis_names) == 1:
         return leaf.sharding.mesh.local_mesh
     return line(jax.local_devices()[: leaf.shape[0]], AXIS_NAME)
 
@@ -123,7 +132,7 @@ def replicas_of(arrays: Mapping[str, Any], replicated: bool | None) -> Mesh | No
     """The devices along the params' leading axis, if they carry such an axis."""
     count = jax.local_device_count()
     if replicated is None:
-        replicated = all(x.shape[:1] == (count,) and _is_split(x) for x in arrays.values())
+        replicated = all(x.shape[:1] == (count,) and is_split(x) for x in arrays.values())
     if not replicated:
         return None
     first = next(iter(arrays.values()))

@@ -1,13 +1,12 @@
 """Single arrays on their way to and from a checkpoint."""
 
-import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nfopt.arrays import devices, shardings
+from nfopt.arrays import devices
 
 
 def is_key(leaf: Any) -> bool:
@@ -32,37 +31,6 @@ def storable(array: Any) -> Any:
     """The array as Orbax can take it, and safe from changes during a background save."""
     is_one_hosts = jax.process_count() > 1 and getattr(array, "is_fully_addressable", True)
     return np.array(array) if is_one_hosts or isinstance(array, np.ndarray) else array
-
-
-def checksum(array: Any) -> jax.Array:
-    """32 bits that any change to one word alters, computed where the array is.
-
-    It is a sum, so it does not depend on how the array is sharded.
-    """
-    if isinstance(array, np.ndarray) and array.dtype.itemsize > 4:
-        # Split here, since JAX would round 64-bit numbers unless they are enabled.
-        array = np.ascontiguousarray(array).reshape(-1).view(np.uint32)
-    return _checksum(array)
-
-
-@jax.jit
-def _checksum(array: jax.Array) -> jax.Array:
-    return shardings.like_input(_sum_of_hashes, jnp.uint32(0), array)
-
-
-def _sum_of_hashes(array: jax.Array) -> jax.Array:
-    if jnp.iscomplexobj(array):
-        array = jnp.stack([array.real, array.imag], axis=-1)
-    if array.dtype == bool:
-        array = array.astype(jnp.uint8)
-    bits = jax.dtypes.itemsize_bits(array.dtype)
-    words = jax.lax.bitcast_convert_type(array, jnp.dtype(f"uint{min(bits, 32)}"))
-    x = words.astype(jnp.uint32)
-    for axis in range(x.ndim):  # adds each word's place in row-major order, times a constant
-        stride = math.prod(x.shape[axis + 1 :]) * 0x9E3779B9 % 2**32
-        x = x + jax.lax.broadcasted_iota(jnp.uint32, x.shape, axis) * np.uint32(stride)
-    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
-    return jnp.sum(x ^ (x >> 13), dtype=jnp.uint32)
 
 
 def is_for_devices(like: Any) -> bool:

@@ -1,189 +1,191 @@
-"""A folder of checkpoints. All that touches Orbax or the disk is here."""
+"""A run's folder: which of its subfolders are steps, and how one comes and goes.
 
-import asyncio
-import contextlib
+A step is written in a draft, a folder of the writer's own, which is then renamed. Where that
+cannot be done, the writer creates the step's `CLAIM`, which only one can, copies the draft, and
+ends with `COMMIT`. The claim names the draft, so the step can be read from there meanwhile.
+"""
+
+import itertools
+import json
 import os
-from collections.abc import Iterator, Mapping
+import re
+import secrets
+from collections.abc import Mapping
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-import numpy as np
-import orbax.checkpoint as ocp
 from etils import epath
-from jax.experimental import multihost_utils
 
-from nfopt.arrays.trees import is_array
+from nfopt.checkpoints import disk, reader
 from nfopt.checkpoints import manifest as manifests
-from nfopt.checkpoints.manifest import DamageError, Json
-from nfopt.errors import NfoptError, some
+from nfopt.checkpoints.faults import DamageError, brief
+from nfopt.checkpoints.manifest import Json
+from nfopt.errors import NfoptError
 
 SET_ASIDE = "damaged"
+ARRAYS, MANIFEST = "arrays", "manifest"
+NOTES, COMMIT = "_CHECKPOINT_METADATA", "commit_success.txt"  # as Orbax names them
+CLAIM, REMOVED = "nfopt_claim.txt", "nfopt_removed.txt"
+OURS = (COMMIT, ARRAYS, NOTES, MANIFEST, CLAIM, REMOVED)  # in the order of removal
+
+_STEP = re.compile(r"0|[1-9][0-9]*")
+_DRAFT = re.compile(r"([0-9]+)\.nfopt-tmp-[0-9a-f]{16}")
+_ORBAX_TMP = ".orbax-checkpoint-tmp"  # ends the drafts of 0.1
+_MANIFEST_START = re.compile(rb'\{"format": \d+, "step": \d+, "arrays": \[')
 
 
 class Folder:
-    """One subfolder for each step, with the items `manifest` and `arrays`."""
+    """One subfolder for each step. All else in it, or in a step's, is left alone."""
 
     def __init__(self, directory: str | os.PathLike[str], keep: int | None) -> None:
-        name = os.fspath(directory)
-        self.path = epath.Path(name if "://" in name else os.path.abspath(os.path.expanduser(name)))
-        self._keep = keep
-        self._writer: Any = None
+        self.path, self._keep = disk.path_of(directory), keep
 
     def steps(self) -> list[int]:
-        """The finished checkpoints. Orbax gives a folder its name only when it is complete."""
-        try:
-            names = [entry.name for entry in self.path.iterdir()] if self.path.exists() else []
-        except OSError as error:
-            raise NfoptError(f"The checkpoints in {self.path} cannot be listed: {error}") from error
-        steps = sorted(int(name) for name in names if name.isascii() and name.isdigit())
-        return [step for step in steps if ocp.utils.is_checkpoint_finalized(self.path / str(step))]
-
-    def write(self, step: int, manifest: Json, arrays: Mapping[str, Any]) -> None:
-        """Returns once the arrays have left the devices. `wait` sees the rest through."""
-        with self._saving():
-            if self._writer is None:
-                # Made only now, as it clears away unfinished saves: a reader must not do that.
-                options = ocp.CheckpointManagerOptions(
-                    max_to_keep=self._keep,
-                    cleanup_tmp_directories=True,
-                    lightweight_initialize=True,  # or a damaged old step could stop every save
-                )
-                self._writer = ocp.CheckpointManager(self.path, options=options)
-            items = {"manifest": ocp.args.JsonSave(manifest), "arrays": ocp.args.PyTreeSave(arrays)}
-            self._writer.save(step, args=ocp.args.Composite(**items), force=True)
-
-    def wait(self) -> None:
-        if self._writer is not None:
-            with self._saving():
-                self._writer.wait_until_finished()
-
-    def close(self) -> None:
-        self.wait()
-        if self._writer is not None:
-            self._writer, writer = None, self._writer
-            writer.close()
-
-    @contextlib.contextmanager
-    def _saving(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # Orbax and TensorStore raise many kinds for a bad disk.
-            self._writer, writer = None, self._writer
-            with contextlib.suppress(Exception):
-                writer.close()
-            raise NfoptError(
-                f"Saving a checkpoint in {self.path} failed: {_brief(error)}. Earlier checkpoints "
-                "are whole. Check that the disk is writable and has room, and save again."
-            ) from error
-
-    def set_aside(self, step: int) -> None:
-        """Moves a damaged checkpoint to where it neither blocks its step nor counts as kept."""
-        self.close()
-        with self._saving():
-            if jax.process_index() == 0:
-                aside = self.path / SET_ASIDE
-                aside.mkdir(exist_ok=True)
-                taken = sum(entry.name.startswith(f"{step}-") for entry in aside.iterdir())
-                (self.path / str(step)).rename(aside / f"{step}-{taken}")
-        if jax.process_count() > 1:
-            multihost_utils.sync_global_devices("nfopt: set aside")
+        """The finished checkpoints."""
+        return [step for step in self._numbers() if self._is_finished(step)]
 
     def read_manifest(self, step: int) -> Json:
+        text = disk.read(self._source(step) / MANIFEST / "metadata")
+        if text is None:
+            raise DamageError("its manifest is missing")
         try:
-            content = ocp.JsonCheckpointHandler().restore(self.path / str(step) / "manifest")
-        except (OSError, ValueError) as error:
-            raise DamageError(f"its manifest cannot be read ({_brief(error)})") from error
+            content = json.loads(text)
+        except ValueError as error:
+            raise DamageError(f"its manifest cannot be read ({brief(error)})") from error
         return manifests.verified(content, step)
 
     def read_arrays(self, step: int, entries: list[Json], shardings: Mapping[str, Any]) -> Json:
-        """The arrays by name, checked.
+        return reader.read(self._source(step) / ARRAYS, entries, shardings)
 
-        `shardings` has those that go to devices, where `None` is the default device. The rest
-        are NumPy arrays.
-        """
-        stored = [entry for entry in entries if 0 not in entry["shape"]]
-        arrays, error = self._try_reading(step, stored, shardings)
-        if error:  # One by one, to learn which.
-            for entry in stored:
-                arrays |= self._try_reading(step, [entry], shardings)[0]
-        if bad := _failing(stored, [entry["name"] in arrays for entry in stored]):
-            raise DamageError(f"{bad} cannot be read ({error or 'on another host'})")
-        for name in arrays.keys() & shardings.keys():
-            if shardings[name] is None:  # Now, so that the checksum needs no copy of its own.
-                arrays[name] = jax.device_put(arrays[name])
-        sums = manifests.checksums(arrays)
-        if bad := _failing(stored, [_matches(e, arrays[e["name"]], sums) for e in stored]):
-            raise DamageError(f"the checksum of {bad} is wrong")
-        empty = (entry for entry in entries if 0 in entry["shape"])
-        return {**arrays, **{e["name"]: np.zeros(e["shape"], jnp.dtype(e["dtype"])) for e in empty}}
+    def new_draft(self, step: int) -> str:
+        """Makes a draft for a step, and returns its name."""
+        self._check_room(step)
+        name = f"{step}.nfopt-tmp-{secrets.token_hex(8)}"
+        (self.path / name / ARRAYS).mkdir(parents=True, exist_ok=True)
+        return name
 
-    def _try_reading(
-        self, step: int, entries: list[Json], shardings: Mapping[str, Any]
-    ) -> tuple[Json, str | None]:
-        """The arrays; or none, and why."""
-        names, path = [entry["name"] for entry in entries], self.path / str(step) / "arrays"
-        placed = {n: ocp.ArrayRestoreArgs(sharding=shardings[n]) for n in names if shardings.get(n)}
-        on_host = {n: ocp.RestoreArgs(restore_type=np.ndarray) for n in names if n not in placed}
-        try:
-            return _read(path, placed) | _read(path, on_host), None
-        except Exception as error:
-            if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
-                raise
-            return {}, _brief(error)
+    def publish(self, step: int, name: str) -> bool:
+        """Makes a whole draft the step, unless another writer has got that far."""
+        draft, target = self.path / name, self.path / str(step)
+        disk.write(draft / CLAIM, name)
+        disk.write(draft / COMMIT, "committed")
+        if any(other >= step and self._is_finished(other) for other in self._numbers()):
+            return False
+        if disk.rename(draft, target):
+            return True
+        if not disk.create(target / CLAIM, name):
+            return False
+        for item in (ARRAYS, MANIFEST, NOTES):
+            disk.copy(draft / item, target / item)
+        disk.write(target / COMMIT, "committed")
+        return True
+
+    def claim(self, step: int) -> str:
+        """The name of the draft that became a step."""
+        return (disk.read(self.path / str(step) / CLAIM) or b"").decode(errors="replace")
+
+    def discard(self, name: str) -> None:
+        """Removes a draft, unless a step is read from it."""
+        if self._source(int(name.partition(".")[0])).name != name:
+            disk.remove(self.path / name)
+
+    def tidy(self, newest: int) -> None:
+        """Once `newest` is whole, removes the steps beyond `keep` and what dead writers left."""
+        for name in disk.names_in(self.path):
+            if (draft := _DRAFT.fullmatch(name)) and int(draft[1]) <= newest:
+                self.discard(name)
+            elif _STEP.fullmatch(name.removesuffix(_ORBAX_TMP)) and self._is_left_over(name):
+                self._remove(self.path / name)
+        older = [step for step in self.steps() if step <= newest]
+        for step in older[: -self._keep] if self._keep else ():
+            if os.path.islink(self.path / str(step)):
+                continue
+            try:
+                self.read_manifest(step)
+            except DamageError:  # Perhaps a copy that its owner has renamed.
+                self.set_aside(step)
+            else:
+                self._remove_step(step)
+
+    def set_aside(self, step: int) -> None:
+        """Moves a damaged checkpoint to where it neither blocks its step nor counts as kept."""
+        source, aside = self._source(step), self.path / SET_ASIDE
+        names, taken = disk.names_in(source), disk.names_in(aside)
+        target = aside / next(x for n in itertools.count() if (x := f"{step}-{n}") not in taken)
+        aside.mkdir(exist_ok=True)
+        is_all_ours = names <= set(OURS) or os.path.islink(source)
+        if not (source.name == str(step) and is_all_ours and disk.rename(source, target)):
+            for name in names.intersection(OURS):
+                disk.copy(source / name, target / name)
+            self._remove_step(step)
+
+    def _numbers(self) -> list[int]:
+        return sorted(int(name) for name in disk.names_in(self.path) if _STEP.fullmatch(name))
+
+    def _source(self, step: int) -> epath.Path:
+        """Where a step's files are: in its draft, for as long as that has not been copied."""
+        folder = self.path / str(step)
+        names = disk.names_in(folder)
+        if CLAIM in names and not names & {COMMIT, REMOVED}:
+            name = self.claim(step)
+            if _DRAFT.fullmatch(name) and disk.names_in(self.path / name):
+                return self.path / name
+        return folder
+
+    def _is_finished(self, step: int) -> bool:
+        folder = self.path / str(step)
+        names = disk.names_in(folder)
+        if names & {CLAIM, REMOVED}:
+            return REMOVED not in names
+        return (COMMIT in names or not disk.is_bucket(folder)) and _is_of_0_1(folder, names)
+
+    def _is_left_over(self, name: str) -> bool:
+        """Whether a subfolder is a step that was half removed, or that 0.1 half wrote."""
+        folder = self.path / name
+        names = disk.names_in(folder)
+        if REMOVED in names:
+            return True
+        is_unfinished = disk.is_bucket(folder) and not names & {COMMIT, CLAIM}
+        items = {item.removesuffix(_ORBAX_TMP) for item in names}
+        return (is_unfinished or name.endswith(_ORBAX_TMP)) and _is_of_0_1(folder, items)
+
+    def _check_room(self, step: int) -> None:
+        """Raises if another's files have the names that the step needs."""
+        folder = self.path / str(step)
+        if self._is_left_over(folder.name):
+            self._remove(folder)
+        taken = sorted(disk.names_in(folder).intersection(OURS))
+        if (taken and not self._is_finished(step)) or os.path.isfile(folder):
+            raise NfoptError(
+                f"Cannot save step {step}: {folder.joinpath(*taken[:1])} is in the way, and nfopt "
+                "did not write it. Move it, or save to another folder."
+            )
+
+    def _remove_step(self, step: int) -> None:
+        source, folder = self._source(step), self.path / str(step)
+        self._remove(folder)
+        if source != folder:
+            disk.remove(source)
+
+    def _remove(self, folder: epath.Path) -> None:
+        if os.path.islink(folder):
+            raise NfoptError(f"{folder} links to a checkpoint that is not whole. Remove the link.")
+        disk.write(folder / REMOVED, "removed")  # From here on it is no step, however this ends.
+        names = disk.names_in(folder)
+        for name in (x for item in OURS for x in (item + _ORBAX_TMP, item) if x in names):
+            disk.remove(folder / name)
+        disk.remove_if_empty(folder)
 
 
-class _FinishesReads:
-    """When one read fails, Orbax abandons the others, and each then prints a traceback."""
-
-    async def deserialize(self, *args: Any, **kwargs: Any) -> Any:
-        before = asyncio.all_tasks()
-        try:
-            return await super().deserialize(*args, **kwargs)  # type: ignore[misc]
-        finally:
-            while running := asyncio.all_tasks() - before:
-                await asyncio.gather(*running, return_exceptions=True)
-
-
-class _HostReader(_FinishesReads, ocp.type_handlers.NumpyHandler):
-    pass
-
-
-class _DeviceReader(_FinishesReads, ocp.type_handlers.ArrayHandler):
-    pass
-
-
-def _read(path: epath.Path, how: Json) -> Json:
-    """Arrays of one kind, so that a single reader is at work."""
-    if not how:
-        return {}
-    readers = ocp.type_handlers.create_type_handler_registry(
-        (np.ndarray, _HostReader()), (jax.Array, _DeviceReader())
-    )
-    request = ocp.args.PyTreeRestore(dict.fromkeys(how, 0), how, partial_restore=True)
-    with contextlib.closing(ocp.PyTreeCheckpointHandler(type_handler_registry=readers)) as handler:
-        arrays = handler.restore(path, args=request)
-    # For a name that its index lacks, Orbax hands back what the request held.
-    if not all(map(is_array, arrays.values())):
-        raise DamageError("missing from Orbax's index")
-    return arrays
-
-
-def _failing(entries: list[Json], passed: list[bool]) -> str:
-    """The paths that failed on any host, so that all hosts go on alike."""
-    if passed and jax.process_count() > 1:
-        passed = multihost_utils.process_allgather(np.array(passed)).all(axis=0).tolist()
-    bad = [manifests.path_of(entry) for entry, ok in zip(entries, passed, strict=True) if not ok]
-    return some(bad) if bad else ""
-
-
-def _matches(entry: Json, array: Any, checksums: Mapping[str, int]) -> bool:
-    found = (list(array.shape), array.dtype.name, checksums[entry["name"]])
-    return found == (entry["shape"], entry["dtype"], entry["checksum"])
-
-
-def _brief(error: BaseException) -> str:
-    """The innermost cause, without TensorStore's pages of context."""
-    while error.__cause__ is not None:
-        error = error.__cause__
-    return str(error).split(" [")[0].strip().rstrip(".")[:400] or type(error).__name__
+def _is_of_0_1(folder: epath.Path, names: set[str]) -> bool:
+    """Whether a folder with no claim is ours: by its manifest or, if that is lost, by its items."""
+    file = folder / MANIFEST / "metadata"
+    if MANIFEST in names and _MANIFEST_START.match(disk.read(file, 80) or b""):
+        return True
+    if not names & {NOTES, COMMIT}:
+        return False
+    try:
+        content = json.loads(disk.read(file) or b"")
+    except ValueError:
+        notes = disk.read(folder / NOTES) or b""
+        return all(item in names or f'"{item}":'.encode() in notes for item in (ARRAYS, MANIFEST))
+    return isinstance(content, dict) and "crc32" in content

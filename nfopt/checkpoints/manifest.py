@@ -3,6 +3,9 @@
     format     1
     step       the number of train steps
     arrays     for each: its name in Orbax, keys, shape, dtype, checksum, and a key's key_impl
+    plain      for each leaf of plain data that is not an array: keys, type and text. Not in 0.1
+    axis       only where the state keeps a leading axis: its length, the keys of the arrays that
+               have it, and whether its entries are replicas of one run
     empty      the fields of the state that are empty mappings
     optimizer  see `record.py`
     crc32      of all the above
@@ -14,15 +17,19 @@ Arrays are named by number, since Orbax confuses the paths `a.b/c` and `a/b.c`.
 """
 
 import json
+import math
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from nfopt.arrays.trees import Flat, is_array
-from nfopt.checkpoints import arrays
+from nfopt.arrays.checksums import checksum
+from nfopt.arrays.trees import Flat, Keys, is_array
+from nfopt.checkpoints import arrays, plain, record
+from nfopt.checkpoints.faults import DamageError as DamageError
 from nfopt.errors import NfoptError, some
 from nfopt.train.body import TrainState
 
@@ -31,21 +38,20 @@ FORMAT = 1
 Json = dict[str, Any]
 
 
-class DamageError(NfoptError):
-    """A checkpoint is not as it was written."""
-
-
-def leaves_of(state: TrainState) -> dict[tuple[str, ...], Any]:
-    """The arrays and numbers of a state, by their keys from its field on."""
+def leaves_of(state: TrainState) -> dict[Keys, Any]:
+    """The leaves of a state, by their keys from its field on."""
     flat = Flat.of(state)
-    pairs = zip(flat.keys, flat.leaves.values(), strict=True)
-    return {keys: x for keys, x in pairs if is_array(x) or isinstance(x, bool | int | float)}
+    return dict(zip(flat.keys, flat.leaves.values(), strict=True))
+
+
+def with_leaves(state: TrainState, changed: Mapping[Keys, Any]) -> TrainState:
+    return Flat.of(state).rebuild({"/".join(keys): leaf for keys, leaf in changed.items()})
 
 
 def type_of(leaf: Any) -> Json:
     """The shape and dtype in which a leaf is stored."""
     if not is_array(leaf):
-        leaf = np.asarray(leaf)
+        leaf = np.asarray(leaf if plain.is_numeric(leaf) else 0)  # 0 for an int of any size
     impl = None
     if arrays.is_key(leaf):
         impl = arrays.key_impl(leaf)
@@ -53,9 +59,10 @@ def type_of(leaf: Any) -> Json:
     return {"shape": list(leaf.shape), "dtype": leaf.dtype.name, "key_impl": impl}
 
 
-def build(state: TrainState, step: int, optimizer: Json) -> tuple[Json, dict[str, Any]]:
-    """The manifest of a state without a device axis, and the arrays to store by name."""
-    leaves = leaves_of(state)
+def build(state: TrainState, step: int, optimizer: Json, axis: Json | None) -> tuple[Json, Json]:
+    """The manifest of a state, and the arrays to store by name."""
+    every = leaves_of(state)
+    leaves = {keys: leaf for keys, leaf in every.items() if plain.is_numeric(leaf)}
     stored = {f"a{i}": arrays.storable(arrays.raw(x)) for i, x in enumerate(leaves.values())}
     sums = checksums(stored)
     listed = [
@@ -66,6 +73,8 @@ def build(state: TrainState, step: int, optimizer: Json) -> tuple[Json, dict[str
         "format": FORMAT,
         "step": step,
         "arrays": listed,
+        "plain": plain.entries(every),
+        **({"axis": axis} if axis else {}),
         "empty": [
             name for name, tree in state._asdict().items() if isinstance(tree, Mapping) and not tree
         ],
@@ -78,10 +87,37 @@ def build(state: TrainState, step: int, optimizer: Json) -> tuple[Json, dict[str
 def checksums(stored: Mapping[str, Any]) -> dict[str, int]:
     sums = {}
     for name, array in stored.items():
-        sums[name] = arrays.checksum(array)
-        if sums[name].sharding.num_devices > 1:
-            sums[name].block_until_ready()  # On simulated CPU devices, queued collectives deadlock.
+        sums[name] = checksum(array)
+        # Queued, NumPy arrays would all be on the device at once, and collectives deadlock on CPUs.
+        if isinstance(array, np.ndarray) or sums[name].sharding.num_devices > 1:
+            sums[name].block_until_ready()
     return {name: int(total) for name, total in sums.items()}
+
+
+def check_sums(entries: list[Json], sums: Mapping[str, int]) -> None:
+    if bad := [path_of(entry) for entry in entries if entry["checksum"] != sums[entry["name"]]]:
+        raise DamageError(f"the checksum of {some(bad)} is wrong")
+
+
+def batches(entries: list[Json], most_bytes: int) -> Iterator[list[Json]]:
+    """The entries in batches of at most that size, or of one array."""
+    batch: list[Json] = []
+    total = 0
+    for entry in entries:
+        size = math.prod(entry["shape"]) * jnp.dtype(entry["dtype"]).itemsize
+        if batch and total + size > most_bytes:
+            yield batch
+            batch, total = [], 0
+        batch.append(entry)
+        total += size
+    yield batch
+
+
+def is_same_state(saved: Json, now: Json) -> bool:
+    """Whether two manifests describe one state, though an older release wrote the first."""
+    keys = [key for key in ("step", "arrays", "plain", "empty") if key in saved]
+    same_leaves = all(saved[key] == now[key] for key in keys)
+    return same_leaves and not record.differences(saved["optimizer"], now["optimizer"])
 
 
 def _crc(manifest: Json) -> int:
@@ -109,18 +145,30 @@ def path_of(entry: Json) -> str:
     return "/".join(entry["keys"])
 
 
-def check_fit(entries: list[Json], like: Mapping[tuple[str, ...], Any]) -> None:
-    """Raises unless the stored arrays are exactly those of the template."""
+def check_fit(
+    entries: list[Json], data: Mapping[Keys, Any], like: Mapping[Keys, Any], knows_plain: bool
+) -> None:
+    """Raises unless the stored arrays and plain data are exactly those of the template."""
     stored = {tuple(entry["keys"]): entry for entry in entries}
+    needed = [
+        keys
+        for keys, leaf in like.items()
+        if plain.is_numeric(leaf) or (knows_plain and leaf is not None and plain.is_plain(leaf))
+    ]
     problems = []
-    if missing := ["/".join(keys) for keys in like if keys not in stored]:
-        problems.append(f"it lacks {some(missing)}")
-    if extra := ["/".join(keys) for keys in stored if keys not in like]:
-        problems.append(f"the template lacks {some(extra)}")
+    if missing := [keys for keys in needed if keys not in stored and keys not in data]:
+        problems.append(f"it lacks {some(map('/'.join, missing))}")
+    held = [*stored, *(keys for keys, value in data.items() if value is not None)]
+    if extra := [k for k in held if k not in like or (k in stored and like[k] is None)]:
+        problems.append(f"the template lacks {some(map('/'.join, extra))}")
     for keys, entry in stored.items():
-        if keys in like and not _fits(entry, like[keys]):
-            wanted = _show(type_of(like[keys]))
+        if like.get(keys) is not None and not _fits(entry, like[keys]):
+            wanted = _show_leaf(like[keys])
             problems.append(f"{path_of(entry)!r} is {_show(entry)}, and {wanted} in the template")
+    for keys, value in data.items():
+        if keys in like and not plain.is_plain(like[keys]):
+            found, wanted = _show_leaf(value), _show_leaf(like[keys])
+            problems.append(f"{'/'.join(keys)!r} is {found}, and {wanted} in the template")
     if problems:
         raise NfoptError(
             f"It does not fit the template: {'; '.join(problems[:5])}. Nothing is cast or "
@@ -130,7 +178,15 @@ def check_fit(entries: list[Json], like: Mapping[tuple[str, ...], Any]) -> None:
 
 
 def _fits(entry: Json, leaf: Any) -> bool:
+    if not (plain.is_numeric(leaf) or isinstance(leaf, int)):
+        return False
+    if type(leaf) is int and (entry["shape"], entry["dtype"]) == ([], "uint64"):
+        return True  # as 0.1 stored those from 2^63 on
     return all(entry[key] == value for key, value in type_of(leaf).items())
+
+
+def _show_leaf(leaf: Any) -> str:
+    return _show(type_of(leaf)) if plain.is_numeric(leaf) else f"of type {type(leaf).__name__}"
 
 
 def _show(entry: Json) -> str:

@@ -1,23 +1,64 @@
 """Carrying one optimizer's states over to another."""
 
+import functools
 import logging
 from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
 
-from nfopt.arrays import shardings
+from nfopt.arrays import checksums, devices, shardings
 from nfopt.arrays.trees import RESERVED, Flat, PyTree
 from nfopt.engine import joint
-from nfopt.engine.layout import Layout, States, placements
-from nfopt.errors import some
+from nfopt.engine.layout import Layout, States, device_axis, placements
+from nfopt.errors import NfoptError, some
 from nfopt.storage.precision import COMPENSATION, SCALE
 from nfopt.storage.store import ERROR, EXACT
 from nfopt.wrappers import WRAPPERS
 from nfopt.wrappers.run import Entry
 
 logger = logging.getLogger("nfopt")
+
+
+def adopt_along(layout: Layout, params: Mapping[str, Any], old: Mapping[str, Any]) -> States:
+    """`adopt`, where the params, the states or both may have pmap's or vmap's leading axis."""
+    has_axis = (
+        any(x.ndim > layout.plan.trained[path].ndim for path, x in params.items()),
+        bool(device_axis(old)),
+    )
+    if not any(has_axis):
+        return adopt(layout, params, old)
+    carriers = [tree for tree, has in zip((params, old), has_axis, strict=True) if has]
+    guide = old[RESERVED]["count"] if has_axis[1] else next(iter(params.values()))
+    length = guide.shape[0]
+    for path, leaf in Flat.of(old).leaves.items() if has_axis[1] else ():
+        if leaf is not None and jnp.shape(leaf)[:1] != (length,):
+            raise NfoptError(
+                f"The old states have a leading axis of {length}, but the one at {path!r} has "
+                f"shape {jnp.shape(leaf)}. Give all of them the axis, or none."
+            )
+    leaves = jax.tree.leaves(carriers)
+    mesh = next((devices.mesh_along(x) for x in (guide, leaves[0]) if devices.is_pmaps(x)), None)
+    if all(map(checksums.same_rows, leaves)):
+        pairs = zip((params, old), has_axis, strict=True)
+        states = adopt(layout, *(devices.gather(tree) if has else tree for tree, has in pairs))
+        is_fetched = isinstance(guide, np.ndarray) and length <= jax.local_device_count()
+        if mesh is not None or is_fetched:  # One device may have no room for all the copies.
+            return devices.replicate(states, mesh or devices.mesh_along(guide))
+        return jax.tree.map(lambda x: jnp.broadcast_to(x, (length, *x.shape)), states)
+    if len(lengths := {x.shape[0] for x in leaves}) > 1:
+        raise NfoptError(
+            f"The params and the old states have leading axes of {sorted(lengths)}, whose entries "
+            "differ. Pass as many of each."
+        )
+    each = jax.vmap(functools.partial(adopt, layout), [0 if has else None for has in has_axis])
+    if mesh is not None:
+        by_device = NamedSharding(mesh, PartitionSpec(*mesh.axis_names))
+        return jax.jit(each, out_shardings=by_device)(params, old)
+    return each(params, old)
 
 
 def adopt(layout: Layout, params: Mapping[str, Any], old: Mapping[str, Any]) -> States:

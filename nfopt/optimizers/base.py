@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from nfopt.arrays import devices as device_axis
 from nfopt.arrays.trees import RESERVED, Flat, PyTree
 from nfopt.engine import layout, packing, single, wrapping
-from nfopt.engine.adoption import adopt
+from nfopt.engine.adoption import adopt_along
 from nfopt.engine.describe import describe
 from nfopt.engine.layout import States, shardings_of
 from nfopt.engine.stepper import Stepper
@@ -205,30 +205,28 @@ class Optimizer(Holder):
 
         A parameter keeps its buffers and count if they all still fit, and else starts afresh.
         The logger `nfopt` says at level INFO what was kept, made and dropped. If the old states
-        carry a device axis, so do the new ones.
+        carry pmap's or vmap's leading axis, so do the new ones, and each entry keeps its own.
         """
         if not isinstance(old_states, Mapping):
-            raise NfoptError(f"adopt takes (params, old_states); the states are {old_states!r}.")
+            raise NfoptError(
+                "adopt takes (params, old_states), and the states must be the dict from "
+                f"opt.states(); got a {type(old_states).__name__}."
+            )
         old_states = packing.unpack(nfnets.upgrade_states(self._layout, old_states))
         if RESERVED not in old_states:
             raise NfoptError(f"These are not an optimizer's states: they have no {RESERVED!r}.")
         tree = Flat.of(params)
-        replicas = self._replicas_of(tree)
-        if replicas:
-            tree = Flat.of(device_axis.gather(params))
-        if layout.device_axis(old_states):
-            replicas = device_axis.mesh_along(old_states[RESERVED]["count"])
-            old_states = device_axis.gather(old_states)
-        states = adopt(self._layout, self._select("parameter", tree), old_states)
-        return device_axis.replicate(states, replicas) if replicas else states
+        trained = self._select("parameter", tree, self._axis_of(tree))
+        return adopt_along(self._layout, trained, old_states)
 
-    def _replicas_of(self, params: Flat) -> jax.sharding.Mesh | None:
-        """The devices along the leading axis of `params`, if they carry one."""
-        leaves = {path: params.leaves.get(path) for path in self._plan.trained}
-        for path, shape in self._plan.trained.items():
-            if getattr(leaves[path], "ndim", 0) != shape.ndim + 1:
-                return None
-        return device_axis.replicas_of(leaves, True) if leaves else None
+    def _axis_of(self, params: Flat) -> tuple[int, ...]:
+        """The leading axis that `params` carry, as a shape: `(n,)` or `()`."""
+        shapes = {
+            path: getattr(params.leaves.get(path), "shape", ()) for path in self._plan.trained
+        }
+        if all(len(shapes[path]) == x.ndim + 1 for path, x in self._plan.trained.items()):
+            return next(iter(shapes.values()), ())[:1]
+        return ()
 
     def metrics(
         self, states: States, itr: Any = None, *, overrides: Mapping[str, Any] | None = None

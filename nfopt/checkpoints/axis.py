@@ -1,0 +1,110 @@
+"""A state's leading axis, which is pmap's or vmap's. It is dropped where it holds copies."""
+
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from nfopt.arrays import checksums, devices
+from nfopt.arrays.trees import RESERVED, Keys, is_array
+from nfopt.checkpoints import arrays, manifest, plain
+from nfopt.checkpoints.manifest import Json
+from nfopt.engine import layout, packing
+from nfopt.errors import NfoptError, some
+from nfopt.train.body import TrainState
+
+MODEL_STATES = ("model_state", "ema_model_state")
+
+
+def carriers(state: TrainState) -> dict[Keys, Any]:
+    """The arrays that have the axis. A hand-written loop may keep some on the host, without."""
+    lead = layout.device_axis(state.opt_states)
+
+    def has_axis(keys: Keys, leaf: Any) -> bool:
+        if keys == ("rng",):
+            return len(manifest.type_of(leaf)["shape"]) > 1
+        return leaf.shape[:1] == lead
+
+    leaves = manifest.leaves_of(state).items() if lead else ()
+    return {k: x for k, x in leaves if is_array(x) and plain.is_numeric(x) and has_axis(k, x)}
+
+
+def _differing(state: TrainState) -> list[Keys]:
+    """The arrays whose entries differ. Under pmap, each device may have its own model state."""
+    return [
+        keys
+        for keys, leaf in carriers(state).items()
+        if not (keys[0] in MODEL_STATES and devices.is_pmaps(leaf))
+        and not checksums.same_rows(leaf)
+    ]
+
+
+def to_save(state: TrainState) -> tuple[TrainState, Json | None]:
+    """The state as it is stored, and the manifest's note on the axis if that is kept."""
+    with_axis, differ = carriers(state), _differing(state)
+    if not with_axis:
+        return _unpacked(state), None
+    under_pmap = devices.is_pmaps(state.opt_states[RESERVED]["count"])
+    # What pmap has not laid out only happens to be as long as its axis.
+    whole = {keys for keys in differ if under_pmap and keys[0] in MODEL_STATES}
+    differ = [keys for keys in differ if keys not in whole]
+    fields = {keys[0] for keys in differ}
+    if "step" in fields:
+        raise NfoptError(
+            "The entries of the state's leading axis are at different steps, and a checkpoint "
+            "has one. Save each in a folder of its own."
+        )
+    if under_pmap and fields == {"rng"}:
+        raise NfoptError(
+            "The devices have different keys, and a checkpoint holds one. Save the key that they "
+            "come from, and derive theirs with jax.random.fold_in."
+        )
+    if differ and under_pmap and jax.process_count() > 1:
+        warnings.warn(
+            f"The devices differ at {some(map('/'.join, differ))}, and only the first one's copy "
+            "is saved. To keep each, run on a mesh, with that axis sharded over it.",
+            stacklevel=7,
+        )
+    elif differ:
+        if ("step",) in with_axis:
+            state = state._replace(step=_first(state.step))
+        state = _unpacked(state)
+        (length,) = layout.device_axis(state.opt_states)
+        note = {
+            "length": length,
+            "replicas": "rng" not in fields and (under_pmap or fields <= set(MODEL_STATES)),
+            "arrays": [list(keys) for keys in carriers(state) if keys not in whole],
+        }
+        return state, note
+    firsts = {keys: _first(leaf) for keys, leaf in with_axis.items() if keys not in whole}
+    return _unpacked(manifest.with_leaves(state, firsts)), None
+
+
+def _first(leaf: Any) -> Any:
+    """The first entry. Pmap's goes to the host, as its device may have no room for a copy."""
+    if devices.is_pmaps(leaf) and not arrays.is_key(leaf):
+        return np.asarray(devices.first_shard(leaf))[0, ...]
+    return leaf[0] if not getattr(leaf, "is_fully_addressable", True) else devices.gather(leaf)
+
+
+def _unpacked(state: TrainState) -> TrainState:
+    return state._replace(opt_states=packing.unpack(state.opt_states))
+
+
+def one_entry(leaf: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype)
+
+
+def spread(value: Any, like: Any, count: Any) -> Any:
+    """Copies of a value, laid out like the template's array. `count` is the template's."""
+    is_unplaced = isinstance(count, jax.ShapeDtypeStruct) and devices.placement(count) is None
+    if isinstance(like, np.ndarray):
+        return np.array(np.broadcast_to(value, like.shape))
+    if devices.is_pmaps(like):
+        return jax.block_until_ready(devices.replicate(value, devices.mesh_along(like)))
+    if is_unplaced and count.shape[0] <= jax.local_device_count():
+        return jax.block_until_ready(devices.replicate(value, devices.mesh_along(count)))
+    library = jnp if arrays.is_key(like) else np
+    return arrays.shaped_like(library.broadcast_to(value, like.shape), like, None)

@@ -1,0 +1,159 @@
+"""Restoring into a template: what must fit, and where each array goes."""
+
+import warnings
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from nfopt.arrays import devices
+from nfopt.arrays.dtypes import widen
+from nfopt.arrays.trees import RESERVED, Flat, Keys, is_array, map_floats, nest
+from nfopt.checkpoints import arrays, axis, manifest, plain
+from nfopt.checkpoints.manifest import Json
+from nfopt.engine import layout, packing
+from nfopt.errors import NfoptError, some
+from nfopt.optimizers.base import Optimizer
+from nfopt.train.body import TrainState
+
+
+class Template:
+    """A template that is known to fit a manifest.
+
+    Attributes:
+        shardings: By name, those of the arrays that go to devices; `None` for the default one.
+    """
+
+    def __init__(self, like: TrainState, content: Json, adopter: Optimizer | None) -> None:
+        self._like, self._content, self._adopter = like, content, adopter
+        lead, kept = layout.device_axis(like.opt_states), content.get("axis")
+        fits_axis = kept is not None and lead == (kept["length"],)
+        self._cut = set() if kept is None or fits_axis else _to_cut(kept, lead)
+        entries = [
+            {**entry, "shape": entry["shape"][1:]} if tuple(entry["keys"]) in self._cut else entry
+            for entry in content["arrays"]
+        ]
+        shapes = {tuple(entry["keys"]): entry["shape"] for entry in entries}
+        self._spread = {
+            keys: leaf
+            for keys, leaf in axis.carriers(like).items()
+            if keys == ("step",) or not (fits_axis or _is_whole(keys, leaf, shapes))
+        }
+        one = manifest.with_leaves(like, {k: axis.one_entry(x) for k, x in self._spread.items()})
+        self._one = one._replace(opt_states=packing.unpack(one.opt_states))
+        self._step = _step_like(content["step"], one.step)
+
+        loose = ("step", "opt_states", "ema_model_state") if adopter else ("step",)
+        self._wanted = {k: x for k, x in manifest.leaves_of(self._one).items() if k[0] not in loose}
+        self._plain = plain.values(content.get("plain", []))
+        manifest.check_fit(
+            [entry for entry in entries if entry["keys"][0] not in loose],
+            {k: x for k, x in self._plain.items() if k[0] not in loose},
+            self._wanted,
+            knows_plain="plain" in content,
+        )
+        self.shardings = {
+            entry["name"]: arrays.read_sharding(leaf)
+            for entry in entries
+            if not (self._spread.keys() - {("step",)} or tuple(entry["keys"]) in self._cut)
+            and arrays.is_for_devices(leaf := self._wanted.get(tuple(entry["keys"])))
+        }
+
+    def fill(self, stored: Json) -> TrainState:
+        """The state from its arrays by name, which it takes out of `stored`."""
+        leaves = {k: plain.typed_like(x, self._wanted.get(k)) for k, x in self._plain.items()}
+        for entry in self._content["arrays"]:
+            keys, array = tuple(entry["keys"]), stored.pop(entry["name"])
+            array = array[0, ...] if keys in self._cut else array
+            like = self._wanted.get(keys)
+            # What is to be spread waits on the host, where it takes no room from a device.
+            waits = keys in self._spread or (keys[0] == "opt_states" and self._spreads_states)
+            is_ready = waits and not entry["key_impl"]
+            leaves[keys] = array if is_ready else arrays.shaped_like(array, like, entry["key_impl"])
+        found = {keys: leaves[keys] for keys in self._wanted if keys in leaves}
+        state = manifest.with_leaves(self._one, found)._replace(step=self._step)
+        if self._adopter:
+            state = self._adopted(self._adopter, state, leaves)
+        state = state._replace(
+            opt_states=packing.pack_like(state.opt_states, self._like.opt_states)
+        )
+        if not self._spread:
+            return state
+        count, values = self._like.opt_states[RESERVED]["count"], manifest.leaves_of(state)
+        copies = {k: axis.spread(values[k], like, count) for k, like in self._spread.items()}
+        return manifest.with_leaves(state, copies)
+
+    def warn(self, place: str) -> None:
+        """Says what the result has not got from the checkpoint."""
+        plain.warn_of_objects(self._wanted, place, stacklevel=3)
+        if self._cut:
+            warnings.warn(
+                f"{place} holds {self._content['axis']['length']} replicas that differ, and the "
+                "template has another number. Taking the first.",
+                stacklevel=3,
+            )
+
+    @property
+    def _spreads_states(self) -> bool:
+        return ("opt_states", RESERVED, "count") in self._spread
+
+    def _adopted(self, opt: Optimizer, state: TrainState, leaves: dict[Keys, Any]) -> TrainState:
+        states, like = opt.adopt(state.params, nested(leaves, []).opt_states), self._one
+        averaged = None
+        if like.ema_model_state is not None:
+            start = Flat.of(map_floats(widen, state.model_state))
+            saved = {"/".join(k[1:]): x for k, x in leaves.items() if k[0] == "ema_model_state"}
+            averaged = jax.tree.map(
+                lambda x: jnp.array(x) if plain.is_numeric(x) else x, start.rebuild(saved)
+            )
+        moved = jax.tree.map(
+            lambda x, like: arrays.shaped_like(x, like, None) if devices.placement(like) else x,
+            (states, averaged),
+            (like.opt_states, like.ema_model_state),
+        )
+        states = jax.device_get(moved[0]) if self._spreads_states else moved[0]
+        return state._replace(opt_states=states, ema_model_state=moved[1])
+
+
+def without_template(content: Json, stored: Json) -> TrainState:
+    leaves = {
+        tuple(entry["keys"]): arrays.shaped_like(stored.pop(entry["name"]), None, entry["key_impl"])
+        for entry in content["arrays"]
+    }
+    return nested(leaves | plain.values(content.get("plain", [])), content["empty"])
+
+
+def nested(leaves: dict[Keys, Any], empty: list[str]) -> TrainState:
+    fields = nest((keys[:-1], {keys[-1]: leaf}) for keys, leaf in leaves.items())
+    absent: dict[str, Any] = {name: {} if name in empty else None for name in TrainState._fields}
+    return TrainState(**{**absent, **fields})
+
+
+def _is_whole(keys: Keys, leaf: Any, shapes: dict[Keys, list[int]]) -> bool:
+    """Whether an array of the model state only happens to be as long as the axis."""
+    return keys[0] in axis.MODEL_STATES and shapes.get(keys) == manifest.type_of(leaf)["shape"]
+
+
+def _to_cut(kept: Json, lead: tuple[int, ...]) -> Collection[Keys]:
+    """The arrays of which a template with another axis gets the first entry."""
+    if not kept["replicas"]:
+        paths = some(("/".join(keys) for keys in kept["arrays"]), 2)
+        raise NfoptError(
+            f"It holds {kept['length']} runs along a leading axis, at {paths}, and the template "
+            f"holds {lead[0] if lead else 1}. Pass a template with the same axis, or call "
+            "restore() without one and pick from the result."
+        )
+    return set(map(tuple, kept["arrays"]))
+
+
+def _step_like(step: int, like: Any) -> Any:
+    """The step in the template's type: a loop's first is often an `int`, and its later ones not."""
+    if plain.is_numeric(like) and (is_array(like) or isinstance(like, int)):
+        wanted = manifest.type_of(like)
+        number = np.asarray(step).astype(wanted["dtype"])
+        if not wanted["shape"] and number.item() == step:
+            return arrays.shaped_like(number, like, None)
+    got = repr(like)[:80]
+    raise NfoptError(f"The template's step must be a number that can hold {step}, got {got}.")
