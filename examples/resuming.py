@@ -26,16 +26,22 @@ def run(
     checkpoints: nfopt.Checkpoints | None,
     save_every: int,
     history: dict[int, Any],
+    stop: threading.Event,
 ) -> nfopt.TrainState:
-    """Trains up to step `steps`, on one batch of the stream for each. Logs into `history`."""
+    """Trains up to step `steps`, on one batch of the stream for each. Logs into `history`.
+
+    Once `stop` is set, it saves and exits.
+    """
     start = 0
     if checkpoints and (restored := checkpoints.restore(state)):
         state, start = restored, int(train_step.gather(restored).step)
     if checkpoints:
         print(f"starting from step {start}", flush=True)
+    if on_any_host(stop.is_set()):
+        sys.exit(f"stopped at step {start}, before training")
     remaining = enumerate(itertools.islice(stream, min(start, steps), steps), start + 1)
 
-    with stop_requests() as stop, tqdm(total=steps, initial=start, unit="step") as bar:
+    with tqdm(total=steps, initial=start, unit="step") as bar:
         for step, batch in remaining:
             state, metrics = train_step(state, batch)
             bar.update()
@@ -57,7 +63,12 @@ def run(
 
 @contextlib.contextmanager
 def stop_requests() -> Iterator[threading.Event]:
-    """An event that SIGTERM and Ctrl-C set. A second signal has its usual effect."""
+    """An event that SIGTERM and Ctrl-C set. A second signal has its usual effect.
+
+    Enter it before `jax.distributed.initialize`, and leave it once the last save has finished.
+    """
+    # Or that call would set a handler of its own, which takes the signal and goes on.
+    jax.config.update("jax_enable_preemption_service", False)
     stop = threading.Event()
     usual = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT)}
 

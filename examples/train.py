@@ -7,6 +7,7 @@ import argparse
 import contextlib
 import math
 import sys
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -106,7 +107,7 @@ def warn_if_schedules_end_early(opt: nfopt.Optimizer, steps: int) -> None:
         )
 
 
-def train(args: argparse.Namespace) -> float:
+def train(args: argparse.Namespace, stop: threading.Event) -> float:
     devices = find_devices(args)
     data = load(args.data)
     net = convnet(data.num_classes)
@@ -127,7 +128,9 @@ def train(args: argparse.Namespace) -> float:
     history: dict[int, Any] = {}
     with saver as checkpoints:
         state = step.init(key, params)
-        state = resuming.run(step, state, stream, args.steps, checkpoints, args.save_every, history)
+        state = resuming.run(
+            step, state, stream, args.steps, checkpoints, args.save_every, history, stop
+        )
     if args.plot and jax.process_index() == 0:
         curves.save(history, args.plot)
     params, _ = step.eval_variables(state)
@@ -136,7 +139,8 @@ def train(args: argparse.Namespace) -> float:
 
 def main() -> None:
     try:
-        print(f"test accuracy: {train(parse_args()):.3f}")
+        with resuming.stop_requests() as stop:
+            print(f"test accuracy: {train(parse_args(), stop):.3f}")
     except (OSError, ValueError) as error:
         sys.exit(f"error: {error}")
 
