@@ -31,8 +31,8 @@ def same_rows(array: Any) -> bool:
     if isinstance(array, jax.core.Tracer) or not isinstance(array, jax.Array):
         return False
     is_key = jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
-    with jax.ensure_compile_time_eval():
-        return bool(_same_rows(jax.random.key_data(array) if is_key else array))
+    same = _same_rows(jax.random.key_data(array) if is_key else array)
+    return not isinstance(same, jax.core.Tracer) and bool(same)
 
 
 @jax.jit

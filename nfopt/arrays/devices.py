@@ -65,7 +65,7 @@ def gather(tree: PyTree) -> PyTree:
                 f"The array at {path!r} has shape {leaf.shape}, so it has no device axis to "
                 "remove. Was the tree gathered already?"
             )
-        if not is_split(leaf):
+        if not _holds_whole_entries(leaf):
             return leaf[0]
         # leaf[0] would communicate between the devices, and fail across hosts.
         return _uncommitted(first_shard(leaf)[0])
@@ -105,25 +105,30 @@ def placement(leaf: Any) -> Sharding | None:
     return leaf.sharding if _is_concrete(leaf) and leaf.committed else None
 
 
-def is_split(leaf: Any) -> bool:
-    """Whether each device holds one whole entry of the leading axis, as pmap returns it."""
+def _holds_whole_entries(leaf: Any) -> bool:
+    """Whether the leading axis is spread over devices, and no other is."""
     sharding = placement(leaf)
     return (
         isinstance(sharding, NamedSharding)
         and any(sharding.spec[:1])
-        and sharding.shard_shape(leaf.shape) == (1, *leaf.shape[1:])
+        and sharding.shard_shape(leaf.shape)[1:] == leaf.shape[1:]
     )
+
+
+def _is_split(leaf: Any) -> bool:
+    """Whether each device holds one whole entry of the leading axis, as pmap returns it."""
+    return _holds_whole_entries(leaf) and leaf.sharding.shard_shape(leaf.shape)[0] == 1
 
 
 def is_pmaps(leaf: Any) -> bool:
     """Whether an array lies as pmap leaves it: one entry on each of some local devices."""
-    is_line = is_split(leaf) and len(leaf.sharding.mesh.axis_names) == 1
+    is_line = _is_split(leaf) and len(leaf.sharding.mesh.axis_names) == 1
     return is_line and leaf.sharding.is_fully_addressable
 
 
 def mesh_along(leaf: Any) -> Mesh:
     """The devices that hold, or would hold, the entries of an array's leading axis."""
-    if is_split(leaf) and len(leaf.sharding.mesh.axis_names) == 1:
+    if _is_split(leaf) and len(leaf.sharding.mesh.axis_names) == 1:
         return leaf.sharding.mesh.local_mesh
     return line(jax.local_devices()[: leaf.shape[0]], AXIS_NAME)
 
@@ -132,7 +137,7 @@ def replicas_of(arrays: Mapping[str, Any], replicated: bool | None) -> Mesh | No
     """The devices along the params' leading axis, if they carry such an axis."""
     count = jax.local_device_count()
     if replicated is None:
-        replicated = all(x.shape[:1] == (count,) and is_split(x) for x in arrays.values())
+        replicated = all(x.shape[:1] == (count,) and _is_split(x) for x in arrays.values())
     if not replicated:
         return None
     first = next(iter(arrays.values()))

@@ -53,7 +53,7 @@ def shaped_like(array: Any, like: Any, key_impl: str | None) -> Any:
         return type(like)(array)
     if isinstance(like, np.ndarray | np.generic):
         return np.asarray(array) if isinstance(like, np.ndarray) else np.asarray(array)[()]
-    if array.dtype != jax.dtypes.canonicalize_dtype(array.dtype):
+    if not is_key(array) and array.dtype != jax.dtypes.canonicalize_dtype(array.dtype):
         return array  # JAX would round it.
     sharding = devices.placement(like)
     array = jax.device_put(array) if sharding is None else jax.device_put(array, sharding)

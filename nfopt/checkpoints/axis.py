@@ -86,7 +86,7 @@ def _first(leaf: Any) -> Any:
     """The first entry. Pmap's goes to the host, as its device may have no room for a copy."""
     if devices.is_pmaps(leaf) and not arrays.is_key(leaf):
         return np.asarray(devices.first_shard(leaf))[0, ...]
-    return leaf[0] if not getattr(leaf, "is_fully_addressable", True) else devices.gather(leaf)
+    return devices.gather(leaf)
 
 
 def _unpacked(state: TrainState) -> TrainState:

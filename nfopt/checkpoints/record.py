@@ -153,10 +153,11 @@ def _named_groups(side: Json, now: Json) -> Iterator[tuple[str, Json]]:
 
 def _changes(old: Json, new: Json) -> Iterator[str]:
     """How the settings of two groups or wrappers differ."""
-    before, after = old["settings"], new["settings"]
+    before: Json = old["settings"]
+    after: Json = new["settings"]
     # 0.1 has no defaults on record, so a setting that only it has cannot be judged.
-    old_defaults: Json = old.get("defaults", before)
-    new_defaults: Json = new["defaults"]
+    old_defaults = old.get("defaults", before)
+    new_defaults = new["defaults"]
     for name in ["opt"] if before.get("opt") != after.get("opt") else before | after:
         was = before.get(name, new_defaults.get(name, _ABSENT))
         now = after.get(name, old_defaults.get(name, _ABSENT))
