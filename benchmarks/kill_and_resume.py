@@ -2,8 +2,9 @@
 
     uv run benchmarks/kill_and_resume.py --kills 50
 
-The trainer saves every second step, so that many kills fall inside a save. Each restart must go
-on from the newest finished checkpoint, and the last state must equal an unbroken run's bit for bit.
+Until its last restart, the trainer saves every second step, so that many kills fall inside a save.
+Each restart must go on from the newest finished checkpoint, and the last state must equal an
+unbroken run's bit for bit.
 """
 
 import argparse
@@ -44,8 +45,9 @@ class Trainer:
     def live(self, end_with: int | None = None, delay: float = 0, save_first: bool = True) -> None:
         """Runs to the end, or until a signal `delay` seconds after its first new checkpoint."""
         before = self.newest()
+        often = [] if end_with is None else ["--save-every", "2"]
         with self.log.open("w") as log:
-            process = subprocess.Popen(self.command, stdout=log, stderr=log, env=self.env)
+            process = subprocess.Popen(self.command + often, stdout=log, stderr=log, env=self.env)
             try:
                 if end_with is not None:
                     deadline = time.monotonic() + PATIENCE
@@ -92,7 +94,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         unbroken = Trainer(Path(folder), "unbroken", passed_on)
         unbroken.live()
-        broken = Trainer(Path(folder), "broken", [*passed_on, "--save-every", "2"])
+        broken = Trainer(Path(folder), "broken", passed_on)
         for name in args.signals:
             broken.live(signal.Signals[name])
         inside_saves = 0

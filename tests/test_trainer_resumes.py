@@ -11,7 +11,7 @@ SCRIPT = Path(__file__).parent.parent / "benchmarks" / "kill_and_resume.py"
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 def test_trainer_ends_as_if_it_had_never_been_stopped():
-    trainer = ["--devices", "2", "--parallel", "zero"]
+    trainer = ["--devices", "2", "--parallel", "zero", "--batch-size", "4"]
     command = [sys.executable, SCRIPT, "--kills", "1", "--signals", "SIGTERM", *trainer]
     result = subprocess.run(command, capture_output=True, text=True, timeout=900)
     assert result.returncode == 0, result.stderr
