@@ -13,7 +13,7 @@ import math
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -34,6 +34,8 @@ from torch_peer import TorchPeer, torch_device
 
 QUEUED_STEPS = 12  # a multiple of the rows' periods, and under JAX's limit of 32 queued programs
 STALL_SECONDS, MOST_STALLS = 0.015, 16
+SLOW_TO_COMPILE = ("int8", "soap", "bfloat16")  # so they start first
+MOST_SECONDS = 5  # after which a comparison starts no further round
 QUICK_ROWS = ["adamw"]
 Programs = dict[str, tuple[Future[Any], Future[Any]]]  # by peer: its init and its update
 
@@ -44,7 +46,10 @@ def timed(peers: Mapping[str, Runner], rounds: int, steps: int = QUEUED_STEPS) -
     The second is `None` on a CPU, for a step that makes the host wait, and for a slow one.
     """
     seconds: dict[str, list[tuple[float, float]]] = {name: [] for name in peers}
+    start = time.perf_counter()
     for round_ in range(rounds):
+        if time.perf_counter() - start > MOST_SECONDS:
+            break
         for name in np.roll(list(peers), round_):
             call = peers[name].run(steps)
             stalls = math.ceil(1.5 * steps * call / STALL_SECONDS) + 1
@@ -88,7 +93,10 @@ def time_row(row: Row, programs: Programs, arrays: tuple[Params, Params], rounds
     }
     if row.torch and torch_device():
         peers["PyTorch"] = TorchPeer(row.torch, *arrays)
-    row.check(arrays[0], peers)
+    try:
+        row.check(arrays[0], peers)
+    except SystemExit as disagreement:
+        return {"passed": False, "why": str(disagreement)}
     steps = row.period * (QUEUED_STEPS // row.period)
     ms = timed(peers | {"stream": step_benchmark.stream()}, rounds, steps)
     stream = ms.pop("stream")
@@ -99,7 +107,7 @@ def time_row(row: Row, programs: Programs, arrays: tuple[Params, Params], rounds
 
 def tasks(shapes: Mapping[str, Shapes], quick: bool) -> Iterator[tuple[str, Task]]:
     rng = np.random.default_rng(0)
-    texts, length, images, side = (2, 8, 4, 16) if quick else (8, 1024, 64, 224)
+    texts, length, images, side = (2, 8, 4, 16) if quick else (8, 1024, 256, 224)
     words = shapes["gpt"]["tokens"]["embeddings"][0]
     tokens = rng.integers(words, size=(texts, length + 1))
     pictures = rng.standard_normal((images, side, side, 3), np.float32)
@@ -118,10 +126,10 @@ def after_two_steps(make: Callable[..., Any], task: Task) -> Any:
     return loop
 
 
-def time_task(model: str, loops: Mapping[str, Any], rounds: int) -> dict[str, Any]:
+def time_task(loops: Mapping[str, Any], rounds: int) -> dict[str, Any]:
     losses = {name: float(loop.metrics["loss"]) for name, loop in loops.items()}
     if not np.ptp(list(losses.values())) <= 0.01 * losses["nfopt"]:
-        raise SystemExit(f"The train steps of {model} reach different losses: {losses}")
+        return {"passed": False, "why": f"The steps reach different losses: {losses}"}
     ms = timed(loops, rounds, steps=6)
     return {"second_loss": losses, "ms": ms, "over_nfopt": over_nfopt(ms)}
 
@@ -133,6 +141,11 @@ def measure(rows: list[str], rounds: int, quick: bool) -> Iterator[tuple[str, di
         shapes = {"gpt": models.gpt(64, 1, 100), "resnet50": models.resnet50(4, depths=(1,))}
     # All is compiled first, on every core, so that nothing runs beside what is timed.
     with ThreadPoolExecutor(os.cpu_count()) as pool:
+
+        def compile_rows(names: Iterable[str]) -> dict[tuple[str, str], Programs]:
+            return {(m, r): compile_row(pool, ROWS[r], shapes[m]) for r in names for m in shapes}
+
+        programs = compile_rows(name for name in SLOW_TO_COMPILE if name in rows)
         makers = {"nfopt": with_nfopt, "optax": with_optax}
         loops = {
             (model, task.row.title): {
@@ -142,14 +155,14 @@ def measure(rows: list[str], rounds: int, quick: bool) -> Iterator[tuple[str, di
             for model, task in tasks(shapes, quick)
         }
         errors = {name: pool.submit(check.error) for name, check in CHECKS.items()}
-        programs = {(m, r): compile_row(pool, ROWS[r], shapes[m]) for m in shapes for r in rows}
+        programs |= compile_rows(name for name in rows if name not in SLOW_TO_COMPILE)
     for name, future in errors.items():
         error, most = future.result(), CHECKS[name].tolerance
         shown = float(f"{error:.2g}") if math.isfinite(error) else None
         yield "checks", {"name": name, "error": shown, "at_most": most, "passed": error <= most}
     for model, title in list(loops):
         ready = {name: future.result() for name, future in loops.pop((model, title)).items()}
-        yield "train_steps", {"model": model, "update": title, **time_task(model, ready, rounds)}
+        yield "train_steps", {"model": model, "update": title, **time_task(ready, rounds)}
     for model in shapes:
         arrays = models.params_and_grads(shapes[model])
         for name in rows:
@@ -174,7 +187,8 @@ def main(argv: list[str] | None = None) -> int:
         about = {"machine": describe_machine(), "seconds": round(time.perf_counter() - start)}
         args.output.write_text(json.dumps(about | results, indent=1) + "\n")
         print(f"{about['seconds']:4} s", json.dumps(result), flush=True)
-    failed = [check["name"] for check in results["checks"] if not check["passed"]]
+    every = (result for kind in results.values() for result in kind)
+    failed = [x.get("name") or x["why"] for x in every if not x.get("passed", True)]
     print(f"{describe_machine()}\nFailed checks: {', '.join(failed) or 'none'}.")
     return 1 if failed else 0
 

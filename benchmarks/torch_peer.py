@@ -40,7 +40,10 @@ class TorchPeer(Runner):
         self.spec, self.device = spec, torch_device()
         self.tree = jax.tree.map(lambda x: torch.tensor(np.array(x), device=self.device), params)
         self.tensors = jax.tree.leaves(self.tree)
-        self.optimizer = getattr(torch.optim, spec.name)(self.tensors, **spec.arguments)
+        arguments = spec.arguments
+        if (spec.name, self.device) == ("Adagrad", "cuda"):  # It is fused for CPUs only.
+            arguments = arguments | {"fused": False, "foreach": True}
+        self.optimizer = getattr(torch.optim, spec.name)(self.tensors, **arguments)
         for tensor, grad in zip(self.tensors, jax.tree.leaves(grads), strict=True):
             tensor.grad = torch.tensor(np.array(grad), device=self.device)
             if spec.start:

@@ -4,7 +4,8 @@ Programs for release 0.1 may use any name that it did not have. So wherever nfop
 since, the user's own rule, field, group, metric or attribute of that name wins.
 """
 
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Mapping
+from typing import Any
 
 _SGD = "lr weight_decay momentum dampening nesterov"
 _ADAM = "lr beta1 beta2 eps weight_decay use_adamw amsgrad"
@@ -50,6 +51,11 @@ def is_new(scope: str | type | None, name: str) -> bool:
 def ours(scope: str | type | None, names: Iterable[str], theirs: Container[str]) -> list[str]:
     """Those of nfopt's `names` that keep its meaning, where the user has the names `theirs`."""
     return [name for name in names if not (name in theirs and is_new(scope, name))]
+
+
+def in_use(cls: Any, values: Mapping[str, Any]) -> dict[str, Any]:
+    """The values of a class's fields, without the new ones that are at their defaults."""
+    return {k: x for k, x in values.items() if not (is_new(cls, k) and x is getattr(cls, k))}
 
 
 def is_built_in(cls: type) -> bool:

@@ -14,7 +14,7 @@ from nfopt.checkpoints.faults import DamageError
 from nfopt.checkpoints.hosts import Hosts
 from nfopt.checkpoints.manifest import Json
 from nfopt.checkpoints.template import Template, without_template
-from nfopt.errors import NfoptError, located
+from nfopt.errors import NfoptError, located, shortened
 from nfopt.hypers import Hyper
 from nfopt.optimizers.base import Optimizer
 from nfopt.train.body import TrainState
@@ -80,7 +80,7 @@ class Checkpoints:
         is_saved, reports = hosts.first(lambda: self._writer.make_way(step, content, self._damaged))
         self._damaged.clear()
         for report in reports:
-            warnings.warn(f"{report} Setting it aside.", stacklevel=2)
+            warnings.warn(shortened(f"{report} Setting it aside."), stacklevel=2)
         if not is_saved:
             self._writer.start(step, content, stored)
         if not background:
@@ -121,8 +121,8 @@ class Checkpoints:
                     continue
             if reports:
                 self._damaged.update(reports)
-                report = " ".join(reports.values())
-                warnings.warn(f"{report} Restoring step {candidate} instead.", stacklevel=2)
+                report = f"{' '.join(reports.values())} Restoring step {candidate} instead."
+                warnings.warn(shortened(report), stacklevel=2)
             if template:
                 template.warn(self._place(candidate))
             return state

@@ -113,6 +113,7 @@ def from_checkpoint(directory: str) -> tuple[PyTree, Json]:
     entries: list[tuple[Any, Any]] = []
     for entry in manifest["arrays"]:
         *outer, name = entry["keys"]
-        shape = jax.ShapeDtypeStruct(entry["shape"], jnp.dtype(entry["dtype"]))
+        has_axis = entry["keys"] in (manifest.get("axis") or {}).get("arrays", ())
+        shape = jax.ShapeDtypeStruct(entry["shape"][has_axis:], jnp.dtype(entry["dtype"]))
         entries.append((outer, {name: shape}))
     return nest(entries).get("params"), manifest["optimizer"]

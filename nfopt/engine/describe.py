@@ -8,8 +8,8 @@ from typing import Any
 from nfopt.arrays.trees import count_bytes
 from nfopt.engine.layout import Layout
 from nfopt.errors import printable
-from nfopt.hypers import declared, is_schedule
-from nfopt.names import is_new
+from nfopt.hypers import is_schedule
+from nfopt.names import in_use
 from nfopt.plan.parts import Group, Layer
 from nfopt.schedules import NamedSchedule
 
@@ -57,12 +57,8 @@ def rule_name(group: Group) -> str:
 
 
 def group_settings(group: Group) -> str:
-    given = {
-        name: x
-        for name, x in group.hypers.items()
-        if not (is_new(group.rule, name) and x is declared(group.rule)[name].default)
-    }
-    return settings({**given, "sketch": group.sketch, **group.precision.changes()})
+    storage = {"sketch": group.sketch, **group.precision.changes()}
+    return settings({**in_use(group.rule, group.hypers), **storage})
 
 
 def layer_settings(layer: Layer) -> str:

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 import jax
 import jax.numpy as jnp
 
+from nfopt import names
 from nfopt.arrays import devices as device_axis
 from nfopt.arrays.trees import RESERVED, Flat, PyTree
 from nfopt.engine import layout, packing, single, wrapping
@@ -15,7 +16,7 @@ from nfopt.engine.adoption import adopt_along
 from nfopt.engine.describe import describe
 from nfopt.engine.layout import States, shardings_of
 from nfopt.engine.stepper import Stepper
-from nfopt.errors import NfoptError, located, suggest
+from nfopt.errors import NfoptError, brief, located, printable, suggest
 from nfopt.hypers import declared
 from nfopt.optimizers import nfnets
 from nfopt.optimizers.holder import Holder
@@ -61,7 +62,7 @@ class Optimizer(Holder):
             top["opt"] = rule
         model, specs = read_params(params, groups, replicated)
         vars(self).update(_stepper=Stepper(build_plan(model, top, specs, lr_scales)), _held=None)
-        for name in self._plan.top_values():
+        for name in self._hyperparameters:
             vars(self).pop(name, None)
         for finding in idle_settings(self._plan):
             warnings.warn(finding, stacklevel=3)
@@ -277,12 +278,13 @@ class Optimizer(Holder):
         group = self._plan.find(path)
         if group.rule is None:
             return {}
-        return single.scale_rate(single.group_values(group, itr, {}), self._plan.scales.get(path))
+        values = single.scale_rate(single.group_values(group, itr, {}), self._plan.scales.get(path))
+        return {name: values[name] for name in names.in_use(group.rule, group.hypers)}
 
     @property
     def _hyperparameters(self) -> Mapping[str, Any]:
         """The top level's values as given. NFNets' training loop reads this."""
-        return MappingProxyType(self._plan.top_values())
+        return MappingProxyType(names.in_use(self._plan.rule, self._plan.top_values()))
 
     def __getattr__(self, name: str) -> Any:
         if "_stepper" in vars(self) and not name.startswith("_"):
@@ -299,10 +301,11 @@ class Optimizer(Holder):
         if "_stepper" not in vars(self) or name.startswith("_") or hasattr(type(self), name):
             return super().__setattr__(name, value)
         rule = self._plan.rule
-        is_hyper = name in (*self._plan.top_values(), *(declared(rule) if rule else ()), "betas")
+        fields = names.ours(rule, declared(rule), [name]) if rule else ()
+        is_hyper = name in (*self._hyperparameters, *fields, "betas")
         if not is_hyper and not type(self).__module__.startswith("nfopt."):
             return super().__setattr__(name, value)  # A subclass's own attribute.
-        with located(f"opt.{name} = {value!r}"):
+        with located(f"opt.{name} = {brief(value)}"):
             return self._stepper.set(name, value)
 
     def describe(self) -> str:
@@ -320,5 +323,5 @@ class Optimizer(Holder):
     def __repr__(self) -> str:
         if "_stepper" not in vars(self):
             return super().__repr__()
-        names = ", ".join(group.name for group in self._plan.groups)
-        return f"<{type(self).__name__}: {len(self._plan.model.shapes)} arrays in groups {names}>"
+        groups = printable(", ".join(group.name for group in self._plan.groups))
+        return f"<{type(self).__name__}: {len(self._plan.model.shapes)} arrays in groups {groups}>"
