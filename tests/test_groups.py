@@ -288,7 +288,8 @@ def test_leaves_that_cannot_train_pass_through_without_state():
     others = {"none": None, "text": "relu", "fn": jnp.tanh, "int": 3, "float": 0.5}
     arrays = {"ids": jnp.arange(2), "mask": np.array([True]), "key": jax.random.key(0)}
     params = {"w": X, **others, **arrays}
-    opt = nfopt.Adam(params, lr=0.1, weight_decay=0.1)
+    with pytest.warns(UserWarning, match="not trained.*: 'float'"):
+        opt = nfopt.Adam(params, lr=0.1, weight_decay=0.1)
     new, states = opt.step(params, dict.fromkeys(params) | {"w": X}, opt.states())
     assert all(new[name] is value for name, value in others.items())
     assert all(np.all(new[name] == value) for name, value in arrays.items())

@@ -293,8 +293,10 @@ SGD_ARGS = "lr weight_decay=None momentum=None dampening=0 nesterov=None"
 SIGNATURES = {
     "SGD": SGD_ARGS,
     "SGD_AGC": f"{SGD_ARGS} clipping=0.01 eps=0.001 unit_axis=None",
-    "Adam": "lr beta1=0.9 beta2=0.999 eps=1e-08 weight_decay=None use_adamw=None amsgrad=False",
-    "AdamW": "lr beta1=0.9 beta2=0.999 eps=1e-08 weight_decay=0.01 use_adamw=True amsgrad=False",
+    "Adam": "lr beta1=0.9 beta2=0.999 eps=1e-08 weight_decay=None use_adamw=None amsgrad=False"
+    " eps_root=0",
+    "AdamW": "lr beta1=0.9 beta2=0.999 eps=1e-08 weight_decay=0.01 use_adamw=True amsgrad=False"
+    " eps_root=0",
     "Adamax": "lr=0.002 beta1=0.9 beta2=0.999 eps=1e-08 weight_decay=None",
     "RMSProp": "lr decay momentum=None weight_decay=None eps=1e-08",
     "Fromage": "lr weight_decay=None eps=1e-05",

@@ -144,6 +144,9 @@ def test_every_rule_and_storage_of_release_0_1_still_resumes(tmp_path):
     state = nfopt.Checkpoints(folder, opt).restore(released.first(opt))
     got = released.train(opt, state, released.ENDS_AT).params
     expected = json.loads(released.EXPECTED.read_text())
+    # 0.1's Lookahead rounded these to nearest, so they may end on a neighbouring bfloat16.
+    for name in ("compensated", "stochastic"):
+        np.testing.assert_allclose(np.float32(got.pop(name)), expected.pop(name), rtol=2**-7)
     assert_close(
         {name: np.float32(x) for name, x in got.items()},
         jax.tree.map(np.float32, expected, is_leaf=lambda x: isinstance(x, list)),

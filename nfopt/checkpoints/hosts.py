@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 from jax._src import distributed
-from jax.experimental import multihost_utils
 
 from nfopt.checkpoints.faults import DamageError, brief
 from nfopt.errors import NfoptError
@@ -74,6 +73,8 @@ def _exchange(meeting: str, news: Any) -> list[Any]:
     """Waits for all hosts, and returns the news of those that have some."""
     text, client = json.dumps(news) if news else "", _client()
     if client is None:  # A TPU pod can restore without jax.distributed.
+        from jax.experimental import multihost_utils  # Here, to keep nfopt's import light.
+
         longest = int(multihost_utils.process_allgather(np.int32(len(text))).max())
         padded = np.frombuffer(text.ljust(longest + 1).encode(), np.uint8)
         texts = [row.tobytes().strip() for row in multihost_utils.process_allgather(padded)]
