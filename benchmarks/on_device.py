@@ -107,7 +107,7 @@ def time_row(row: Row, programs: Programs, arrays: tuple[Params, Params], rounds
 
 def tasks(shapes: Mapping[str, Shapes], quick: bool) -> Iterator[tuple[str, Task]]:
     rng = np.random.default_rng(0)
-    texts, length, images, side = (2, 8, 4, 16) if quick else (8, 1024, 256, 224)
+    texts, length, images, side = (2, 8, 4, 16) if quick else (8, 1024, 64, 224)
     words = shapes["gpt"]["tokens"]["embeddings"][0]
     tokens = rng.integers(words, size=(texts, length + 1))
     pictures = rng.standard_normal((images, side, side, 3), np.float32)

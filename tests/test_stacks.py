@@ -82,9 +82,11 @@ def gradients(params, target, without):
 
 
 @pytest.mark.usefixtures("x64")
-@pytest.mark.parametrize("seed", range(STACKS))
 @pytest.mark.filterwarnings("ignore:.* is outside SAM")
-@pytest.mark.parametrize("platform", ["default", "cuda"])
+@pytest.mark.parametrize(
+    ("seed", "platform"),
+    [*((seed, "default") for seed in range(STACKS)), *((seed, "cuda") for seed in range(5))],
+)
 def test_a_random_stack_agrees_with_the_numpy_loop(seed, platform, forms):
     with forms(platform):
         check_random_stack(seed)

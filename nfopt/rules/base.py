@@ -7,7 +7,6 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from nfopt.backend.scalars import settled
 from nfopt.hypers import Scalar
 
 Buffers = dict[str, jax.Array]
@@ -92,4 +91,4 @@ def decayed(grad: jax.Array, param: jax.Array, weight_decay: Scalar | None) -> j
 
 def bias_correction(beta: Scalar, t: jax.Array) -> jax.Array:
     """1 - beta^t. Written directly, it loses three of float32's seven digits at beta = 0.999."""
-    return settled(-jnp.expm1(t * jnp.log1p(beta - 1.0)))
+    return -jnp.expm1(t * jnp.log1p(beta - 1.0))
