@@ -206,3 +206,28 @@ def test_no_sum_of_rows_is_left_to_the_order_of_a_gpus_threads():
     ]
     assert len(of_rows) == 2  # the gradient's, and the momentum's
     assert all("unique_indices = true" in options for options in of_rows)
+
+
+@pytest.mark.skipif(jax.device_count() < 2, reason="needs 2 devices")
+@pytest.mark.parametrize("counts", [jax.P("runs"), jax.P()], ids=["own counts", "shared counts"])
+def test_both_forms_have_one_type_under_shard_map_with_a_run_on_each_device(counts):
+    wrappers = STACK | {"sam": True} if counts else {"skip_nonfinite": True, "clip_norm": 1}
+    opt = nfopt.from_config(PARAMS, {"opt": "SGD", "lr": 0.1} | wrappers)
+    keywords = {"grad_fn": lambda params: params} if counts else {}
+
+    def step(params, grads, states):
+        return opt.step(params, grads, states, **keywords)
+
+    runs = jax.P("runs")
+    mapped = jax.vmap(step, (0, 0, 0 if counts else None))
+    mesh = jax.sharding.Mesh(jax.devices()[:2], ("runs",))
+    sharded = jax.shard_map(mapped, mesh=mesh, in_specs=(runs, runs, counts), out_specs=runs)
+    states = stack([opt.states()] * 2) if counts else opt.states()
+    args = (stack([PARAMS] * 2), stack(CALLS[:2]), states)
+    assert_same(jax.jit(sharded)(*args), jax.jit(mapped)(*args))
+
+
+def test_counts_may_be_python_integers(x64):
+    opt = nfopt.Adam(PARAMS, 0.1)
+    states = jax.tree.map(lambda x: x if x.ndim else x.item(), opt.states())
+    assert_same(opt.step(PARAMS, PARAMS, states), opt.step(PARAMS, PARAMS, opt.states()))

@@ -334,3 +334,15 @@ def test_the_same_holds_for_every_other_kind_of_setting(newer):
     old = record_of_0_1(json.loads(json.dumps(default)))
     forget(old)
     assert (len(record.differences(old, default)), len(record.differences(old, other))) == (0, 1)
+
+
+@needs_four
+def test_a_sweep_with_a_run_on_each_device_keeps_what_only_its_model_state_has(tmp_path):
+    state = nfopt.broadcast(state_at(1), jax.local_devices()[:4])
+    rates = jax.device_put(np.float32([1, 2, 3, 4]), state.step.sharding)
+    state = state._replace(model_state={"lr": rates})
+    checkpoints = saved(tmp_path, state)
+    assert_identical(checkpoints.restore(state), state)
+    first = nfopt.gather(state)
+    assert_identical(checkpoints.restore(first), first)
+    assert checkpoints.restore().model_state == {"lr": 1}

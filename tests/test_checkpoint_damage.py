@@ -190,3 +190,11 @@ def test_a_bad_disk_is_a_clear_error_and_costs_nothing():
         assert result["message"].startswith(f"Saving a checkpoint in {result['folder']} failed")
         assert cause in result["message"]
         assert (result["kept"], result["later"], result["left"]) == (True, True, ["2"])
+
+
+def test_a_backup_under_another_number_is_no_step_and_is_left_alone(folder):
+    backup = shutil.copytree(folder / "2", folder / "20241201")
+    files = sorted(backup.rglob("*"))
+    assert_identical(nfopt.Checkpoints(folder).restore(state_at(0)), state_at(2))
+    assert saved(folder, state_at(3), keep=1).steps() == [3]
+    assert sorted(backup.rglob("*")) == files

@@ -192,3 +192,13 @@ def test_an_eager_step_under_a_transfer_guard(packed):
         with pytest.raises(jax.errors.JaxRuntimeError, match="Disallowed host-to-device"):
             opt.step(params, [np.ones(3, np.float32)] * 2, states, 3, grad_fn=lambda x: x)
     np.testing.assert_allclose(new[1], 0.75, atol=0.01)
+
+
+def test_a_model_state_may_hold_a_key_under_pmap():
+    def loss(params, key, rng, x):
+        return jnp.mean(params * x), jax.random.fold_in(key, 1)
+
+    key = jax.random.key(3)
+    step = nfopt.make_train_step(loss, nfopt.SGD(jnp.ones(()), 0.1), devices=1)
+    state, _ = step(step.init(key, jnp.ones(()), key), np.ones(2, np.float32))
+    assert step.gather(state).model_state == jax.random.fold_in(key, 1)

@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
+from nfopt.arrays import varying
 from nfopt.arrays.dtypes import cast_like
 from nfopt.arrays.jaxprs import reads_input
 from nfopt.arrays.trees import is_trainable
@@ -34,7 +35,7 @@ def cond(condition: jax.Array, change: Callable[[T], T], value: T) -> T:
 def usually(condition: jax.Array, change: Callable[[T, Gate], T], value: T) -> T:
     """`cond`, for a condition that mostly holds. `change(value, gate)` must honour its gate."""
     return by_platform(
-        value,
+        _varying_with(condition, value),
         gpu=lambda value: change(value, condition),
         other=lambda value: cond(condition, lambda value: change(value, None), value),
     )
@@ -74,6 +75,7 @@ def seldom(condition: jax.Array, change: Callable[[T], T], value: T) -> T:
     differentiated in reverse, so its derivatives are those of the `cond`.
     """
     # A custom derivative cannot reach what `change` closes over, so that becomes an argument.
+    value = _varying_with(condition, value)
     traced = jax.make_jaxpr(change)(value)
     call = jax.jit(functools.partial(jax.core.eval_jaxpr, traced.jaxpr))
 
@@ -92,6 +94,11 @@ def seldom(condition: jax.Array, change: Callable[[T], T], value: T) -> T:
     leaves, structure = jax.tree.flatten(value)
     leaves = by_platform(condition, traced.consts, leaves, gpu=loop, other=branch)
     return jax.tree.unflatten(structure, leaves)
+
+
+def _varying_with(condition: jax.Array, value: T) -> T:
+    """Under shard_map, what depends on a device's own condition is that device's own too."""
+    return jax.tree.map(lambda x: varying.vary(x, varying.axes_of(condition)), value)
 
 
 def _jvp(function: Any, primals: Any, tangents: Any) -> tuple[Any, Any]:

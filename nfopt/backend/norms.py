@@ -34,10 +34,11 @@ def norm(arrays: Arrays) -> Norm:
         sums = [_squares(x, dtype) for x in arrays]
 
         def shrunk() -> tuple[Any, Any]:
-            return _total(list(map(_shrunk_squares, arrays, sums)), dtype), small
+            total = _total(list(map(_shrunk_squares, arrays, sums)), dtype)
+            return total, jnp.full_like(total, _small_unit(dtype))
 
         plain = _total(sums, dtype)
-        return jax.lax.cond(is_finite(plain), lambda: (plain, one), shrunk)
+        return jax.lax.cond(is_finite(plain), lambda: (plain, jnp.ones_like(plain)), shrunk)
 
     total, unit = by_platform(list(arrays), gpu=at_once, other=again_if_needed)
     return Norm(root(total), unit)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from nfopt.arrays import varying
 from nfopt.backend.platforms import by_platform
 
 T = TypeVar("T")
@@ -56,6 +57,8 @@ def merged_by(scalar: jax.Array, array: jax.Array) -> jax.Array:
 
     So XLA updates all the arrays of one shape in one kernel, whether or not the rule reads counts.
     """
+    if not varying.axes_of(scalar) <= varying.axes_of(array):
+        return array
     return by_platform(array, gpu=lambda x: jnp.where(scalar < 0, 0, x), other=lambda x: x)
 
 
@@ -69,7 +72,7 @@ def opaque_zero(count: jax.Array) -> jax.Array:
 
 def cpu_opaque_zero(count: jax.Array) -> jax.Array:
     """`opaque_zero`, but a plain 0 on a GPU, which would copy `count` for its many readers."""
-    return by_platform(count, gpu=lambda count: count * 0, other=opaque_zero)
+    return by_platform(count, gpu=lambda count: (count * 0).astype(jnp.int32), other=opaque_zero)
 
 
 def hide(number: int) -> np.ndarray:

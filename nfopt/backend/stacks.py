@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
+from nfopt.arrays import varying
 from nfopt.backend.platforms import by_platform
 from nfopt.backend.scalars import hide, opaque_zero, reveal
 
@@ -29,6 +30,7 @@ def unstack(array: jax.Array, count: jax.Array) -> list[jax.Array]:
     def shared(array: jax.Array, zero: jax.Array) -> list[jax.Array]:
         return [_row(array, hide(index), zero) for index in range(len(array))]
 
+    array = varying.vary(array, varying.axes_of(count))
     return by_platform(array, opaque_zero(count), gpu=merged, other=shared)
 
 

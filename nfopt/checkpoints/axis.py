@@ -1,6 +1,7 @@
 """A state's leading axis, which is pmap's or vmap's. It is dropped where it holds copies."""
 
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -78,8 +79,26 @@ def to_save(state: TrainState) -> tuple[TrainState, Json | None]:
             "arrays": [list(keys) for keys in carriers(state) if keys not in whole],
         }
         return state, note
-    firsts = {keys: _first(leaf) for keys, leaf in with_axis.items() if keys not in whole}
-    return _unpacked(manifest.with_leaves(state, firsts)), None
+    own = [] if jax.process_count() > 1 else _each_devices_own(with_axis)
+    firsts = {k: _first(leaf) for k, leaf in with_axis.items() if k not in (*whole, *own)}
+    (length,) = layout.device_axis(state.opt_states)
+    note = {"length": length, "replicas": True, "arrays": list(map(list, own))}
+    return _unpacked(manifest.with_leaves(state, firsts)), note if own else None
+
+
+def _each_devices_own(with_axis: Mapping[Keys, Any]) -> list[Keys]:
+    """Where model states differ by device. A sweep with a run on each looks just like pmap."""
+    return [
+        keys
+        for keys, leaf in with_axis.items()
+        if keys[0] in MODEL_STATES and devices.is_pmaps(leaf) and not checksums.same_rows(leaf)
+    ]
+
+
+def only_model_states(note: Json | None) -> set[Keys]:
+    """The arrays that have kept the axis, if the rest of the state is stored without it."""
+    kept = set(map(tuple, note["arrays"])) if note else set()
+    return kept if all(keys[0] in MODEL_STATES for keys in kept) else set()
 
 
 def _first(leaf: Any) -> Any:

@@ -5,6 +5,7 @@ cannot be done, the writer creates the step's `CLAIM`, which only one can, copie
 ends with `COMMIT`. The claim names the draft, so the step can be read from there meanwhile.
 """
 
+import contextlib
 import itertools
 import json
 import os
@@ -30,7 +31,7 @@ OURS = (COMMIT, ARRAYS, NOTES, MANIFEST, CLAIM, REMOVED)  # in the order of remo
 _STEP = re.compile(r"0|[1-9][0-9]*")
 _DRAFT = re.compile(r"([0-9]+)\.nfopt-tmp-[0-9a-f]{16}")
 _ORBAX_TMP = ".orbax-checkpoint-tmp"  # ends the drafts of 0.1
-_MANIFEST_START = re.compile(rb'\{"format": \d+, "step": \d+, "arrays": \[')
+_MANIFEST_START = re.compile(rb'\{"format": \d+, "step": (\d+), "arrays": \[')
 
 
 class Folder:
@@ -42,6 +43,11 @@ class Folder:
     def steps(self) -> list[int]:
         """The finished checkpoints."""
         return [step for step in self._numbers() if self._is_finished(step)]
+
+    def renamed(self) -> list[int]:
+        """The numbers of folders that hold another step, which has no folder of its own."""
+        numbers = self._numbers()
+        return [number for number in numbers if self._step_in(number) not in numbers]
 
     def read_manifest(self, step: int) -> Json:
         text = disk.read(self._source(step) / MANIFEST / "metadata")
@@ -134,9 +140,19 @@ class Folder:
     def _is_finished(self, step: int) -> bool:
         folder = self.path / str(step)
         names = disk.names_in(folder)
-        if names & {CLAIM, REMOVED}:
-            return REMOVED not in names
-        return (COMMIT in names or not disk.is_bucket(folder)) and _is_of_0_1(folder, names)
+        if REMOVED in names or (MANIFEST in names and self._step_in(step) != step):
+            return False
+        is_whole = COMMIT in names or not disk.is_bucket(folder)
+        return CLAIM in names or (is_whole and _is_of_0_1(folder, names))
+
+    def _step_in(self, number: int) -> int:
+        """The step that a folder holds. It is another only in a sound copy, which is the user's."""
+        file = self.path / str(number) / MANIFEST / "metadata"
+        start = _MANIFEST_START.match(disk.read(file, 80) or b"")
+        if start and int(start[1]) != number:
+            with contextlib.suppress(ValueError):
+                return manifests.verified(json.loads(disk.read(file) or b""), int(start[1]))["step"]
+        return number
 
     def _is_left_over(self, name: str) -> bool:
         """Whether a subfolder is a step that was half removed, or that 0.1 half wrote."""

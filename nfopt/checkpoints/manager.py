@@ -112,7 +112,8 @@ class Checkpoints:
         if step is not None and step not in steps:
             raise NfoptError(f"{self._folder.path} has no step {step}. Its steps are {steps}.")
         reports: dict[int, str] = {}
-        for candidate in reversed(steps) if step is None else [step]:
+        newest_first = sorted([*steps, *hosts.first(self._folder.renamed)], reverse=True)
+        for candidate in newest_first if step is None else [step]:
             with located(self._place(candidate)):
                 try:
                     state, template = self._read(hosts, candidate, like, adopt)

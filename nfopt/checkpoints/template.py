@@ -36,10 +36,13 @@ class Template:
             for entry in content["arrays"]
         ]
         shapes = {tuple(entry["keys"]): entry["shape"] for entry in entries}
+        as_stored = set(map(tuple, kept["arrays"])) if kept and fits_axis else set()
+        if ("opt_states", RESERVED, "count") in as_stored:  # then all are, packed or not
+            as_stored = set(axis.carriers(like))
         self._spread = {
             keys: leaf
             for keys, leaf in axis.carriers(like).items()
-            if keys == ("step",) or not (fits_axis or _is_whole(keys, leaf, shapes))
+            if keys == ("step",) or not (keys in as_stored or _is_whole(keys, leaf, shapes))
         }
         one = manifest.with_leaves(like, {k: axis.one_entry(x) for k, x in self._spread.items()})
         self._one = one._replace(opt_states=packing.unpack(one.opt_states))
@@ -88,7 +91,7 @@ class Template:
     def warn(self, place: str) -> None:
         """Says what the result has not got from the checkpoint."""
         plain.warn_of_objects(self._wanted, place, stacklevel=3)
-        if self._cut:
+        if self._cut and not axis.only_model_states(self._content["axis"]):
             warnings.warn(
                 f"{place} holds {self._content['axis']['length']} replicas that differ, and the "
                 "template has another number. Taking the first.",
@@ -118,6 +121,10 @@ class Template:
 
 
 def without_template(content: Json, stored: Json) -> TrainState:
+    cut = axis.only_model_states(content.get("axis"))
+    stored |= {
+        x["name"]: stored[x["name"]][0, ...] for x in content["arrays"] if tuple(x["keys"]) in cut
+    }
     leaves = {
         tuple(entry["keys"]): arrays.shaped_like(stored.pop(entry["name"]), None, entry["key_impl"])
         for entry in content["arrays"]

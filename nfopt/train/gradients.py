@@ -174,6 +174,9 @@ class Averager:
         def combine(leaf: Any) -> Any:
             if is_sparse(leaf) or is_trainable(leaf):
                 return psum(leaf, self.axis_name)
+            if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+                data = combine(jax.random.key_data(leaf))
+                return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
             return jax.lax.all_gather(leaf, self.axis_name)[0]
 
         return jax.tree.map(combine, tree, is_leaf=is_sparse)
