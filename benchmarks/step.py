@@ -1,6 +1,6 @@
 """Times the jitted, donated update beside optax, PyTorch and the memory limit, as one table.
 
-uv run --with torch benchmarks/step.py --plot docs/step.png
+uv run --with torch benchmarks/step.py --plot step.png
 uv run benchmarks/step.py --rows sgd agc --models resnet50 --rounds 30
 """
 
