@@ -74,8 +74,8 @@ def seldom(condition: jax.Array, change: Callable[[T], T], value: T) -> T:
     On a GPU it is a loop of one trip or none, which works in place. Such a loop cannot be
     differentiated in reverse, so its derivatives are those of the `cond`.
     """
-    # A custom derivative cannot reach what `change` closes over, so that becomes an argument.
     value = _varying_with(condition, value)
+    # A custom derivative cannot reach what `change` closes over, so that becomes an argument.
     traced = jax.make_jaxpr(change)(value)
     call = jax.jit(functools.partial(jax.core.eval_jaxpr, traced.jaxpr))
 

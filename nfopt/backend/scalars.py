@@ -47,8 +47,7 @@ def _through_a_vector(scalars: list[jax.Array]) -> list[jax.Array]:
 
 
 def settled(numbers: T) -> T:
-    """The same numbers, worked out once. If a GPU's kernels each worked them out, XLA would think
-    that an array scaled by them is dear to make twice, and store it."""
+    """The same numbers, worked out once. A GPU would else do so in every kernel that reads them."""
     return by_platform(numbers, gpu=jax.lax.optimization_barrier, other=lambda x: x)
 
 
