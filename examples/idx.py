@@ -24,11 +24,15 @@ def read_folder(folder: Path) -> tuple[Part, Part]:
 
 
 def _read(folder: Path, name: str, rank: int) -> np.ndarray:
-    path = min(filter(Path.is_file, folder.glob(f"{name}[-.]idx{rank}-ubyte*")), default=None)
+    found = sorted(filter(Path.is_file, folder.rglob(f"{name}[-.]idx{rank}-ubyte*")))
+    found = [path for path in found if path.name.endswith(("-ubyte", "-ubyte.gz"))]
+    path = next((path for path in found if path.parent == folder), None)
     if path is None:
-        raise ValueError(f"{folder} has no file {name}-idx{rank}-ubyte, with or without .gz")
+        fix = f". Give the folder that has it, such as {found[0].parent}" if found else ""
+        raise ValueError(f"{folder} has no file {name}-idx{rank}-ubyte, with or without .gz{fix}")
     try:
-        data = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+        data = path.read_bytes()  # Browsers unpack these files and keep the name.
+        data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
     except (OSError, EOFError, zlib.error) as error:
         raise ValueError(f"cannot read {path}: {error}") from error
     start = 4 + 4 * rank

@@ -1,5 +1,6 @@
 """Functional optimizers for JAX and Haiku, with hyperparameters keyed by parameter path."""
 
+from nfopt import nfnets as nfnets
 from nfopt.arrays.devices import broadcast as broadcast, gather as gather
 from nfopt.arrays.sparse import SparseGrad as SparseGrad, pmean as pmean, psum as psum
 from nfopt.autodiff.grad import value_and_grad as value_and_grad
@@ -54,5 +55,5 @@ from nfopt.train.step import TrainStep as TrainStep
 
 __version__ = "0.1.0"
 
-# All that is imported above is public. The submodules are not.
+# All that is imported above is public. The other submodules are not.
 __all__ = sorted(name for name, value in dict(globals()).items() if callable(value))

@@ -3,7 +3,7 @@
 import difflib
 import itertools
 import reprlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -69,25 +69,48 @@ def placed(place: str, error: Exception) -> str:
 
 # What other libraries call our names. Spelling alone would not find these.
 _OTHER_NAMES = {
-    "learning_rate": "lr",
-    "step_size": "lr",
-    "b1": "beta1",
-    "b2": "beta2",
-    "epsilon": "eps",
-    "wd": "weight_decay",
-    "optimizer": "opt",
-    "param_groups": "groups",
-    "freeze": "frozen",
-    "pattern": "match",
+    "lr": "learning_rate step_size",
+    "beta1": "b1 adam_b1 adam_beta1",
+    "beta2": "b2 adam_b2 adam_beta2",
+    "b1": "adam_b1 adam_beta1",  # in a group of optax's
+    "b2": "adam_b2 adam_beta2",
+    "eps": "epsilon adam_eps adam_epsilon",
+    "weight_decay": "wd adam_weight_decay",
+    "opt": "optimizer optim type opt_type optimizer_type",
+    "groups": "param_groups",
+    "frozen": "freeze",
+    "match": "pattern",
+    "clip_norm": "max_grad_norm gradient_clipping gradient_clipping_threshold gradient_clip_val "
+    "grad_clip grad_clip_norm",
+    "accumulate": "gradient_accumulation_steps accumulate_grad_batches grad_accum_steps",
+    "warmup_steps": "warmup warmup_steps num_warmup_steps",
 }
+# Where a key goes, if that may not be where it was given.
+_PLACES = {
+    **dict.fromkeys(("clip_norm", "accumulate"), "at the top level"),
+    "warmup_steps": "in a schedule, as in lr: {schedule: WarmupCosineDecay, warmup_steps: ...}",
+}
+
+
+def our_names(name: object) -> list[str]:
+    """What another library's name may stand for."""
+    word = name[:MOST_CHARACTERS].lower() if isinstance(name, str) else None
+    return [ours for ours, theirs in _OTHER_NAMES.items() if word in theirs.split()]
+
+
+def suggest_key(name: object, known: Collection[str]) -> str:
+    """`suggest`, for a config's key, which may belong at another level."""
+    for ours in our_names(name):
+        if ours in _PLACES and ours not in known:
+            return f"Did you mean {ours!r}, {_PLACES[ours]}?"
+    return suggest(name, known)
 
 
 def suggest(name: object, known: Iterable[str]) -> str:
     """A sentence that offers the nearest of `known`, and one that lists the first of them."""
     choices = {choice.lower(): choice for choice in known}
     word = (name[:MOST_CHARACTERS] if isinstance(name, str) else brief(name)).lower()
-    if _OTHER_NAMES.get(word) in choices:
-        word = _OTHER_NAMES[word]
+    word = next((ours for ours in our_names(word) if ours in choices), word)
     swapped = [choice for choice in choices if sorted(choice) == sorted(word)]
     close = difflib.get_close_matches(word, swapped or choices, n=1) or swapped
     guess = f"Did you mean {brief(choices[close[0]])}? " if close else ""

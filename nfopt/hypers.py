@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from nfopt.backend.jaxprs import Trace
-from nfopt.errors import NfoptError, brief, located, suggest
+from nfopt.errors import NfoptError, brief, located, suggest, suggest_key
 from nfopt.schedules import as_float, levels
 
 # A hyperparameter as a rule sees it: a Python number, or a scalar in the dtype of the maths.
@@ -88,7 +88,9 @@ class Hyper:
         """Raises unless `value` is one number, and in range if it can and may be `read`."""
         if not is_number(value):
             fix = ""
-            if isinstance(value, Mapping):
+            if isinstance(value, Mapping) and "schedule" in value:
+                fix = " Only from_config reads that. Pass the schedule, such as nfopt.CosineDecay."
+            elif isinstance(value, Mapping):
                 fix = " In a config, a schedule names its kind: {schedule: CosineDecay, ...}."
             elif value is False and self.optional:
                 fix = " To switch it off, give None, or null in a config."
@@ -237,7 +239,7 @@ def check_all(cls: type, given: Hypers, other_keys: Collection[str] = ()) -> dic
     for name, value in given.items():
         with located("", name):
             if name not in known:
-                hint = suggest(name, [*known, *other_keys])
+                hint = suggest_key(name, [*known, *other_keys])
                 raise NfoptError(
                     f"Unknown key {brief(name)} (set to {brief(value)}) for {cls.__name__}. {hint}"
                 )

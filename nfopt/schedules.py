@@ -11,9 +11,11 @@ from typing import Any, Literal, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from nfopt import names
+from nfopt.arrays.counts import LAST
 from nfopt.arrays.dtypes import root
 from nfopt.errors import NfoptError, brief, suggest
 
@@ -86,6 +88,20 @@ def levels(schedule: Any) -> dict[str, Any] | None:
     if isinstance(schedule, BuiltinSchedule):
         return schedule._levels()
     return None
+
+
+def has_ended(schedule: Any, itr: int) -> bool:
+    """Whether it stays level from `itr` on, after a decay or after its `num_steps`.
+
+    Any function can be a schedule, so this goes by a sample of its values.
+    """
+    before, after = np.linspace(0, itr, 256), itr + np.geomspace(1, LAST - itr + 1, 64) - 1
+    steps = np.concatenate([before, np.minimum(after, LAST)]).astype(np.int32)
+    values = np.asarray(jax.lax.map(lambda step: schedule(step), steps))
+    earlier, later = np.split(values, [len(before)])
+    end = getattr(schedule, "num_steps", None) if isinstance(schedule, BuiltinSchedule) else None
+    has_moved = earlier != later[0] if end is not None and itr >= end else earlier > later[0]
+    return bool(np.all(later == later[0]) and np.any(has_moved))
 
 
 class BuiltinSchedule(Schedule):

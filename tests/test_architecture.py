@@ -24,6 +24,7 @@ PARTS = [
         "engine",
         "compat",
         "optimizers",
+        "nfnets",
         "interop",
         "autodiff",
         "train",

@@ -43,6 +43,8 @@ def test_a_boxed_state_has_the_params_specs_and_steps_as_a_bare_one():
     )
     bare, boxed = (x.apply_gradients(grads=params) for x in (bare, boxed))
     jax.tree.map(np.testing.assert_array_equal, nn.meta.unbox(boxed.opt_state), bare.opt_state)
+    averages = (opt.eval_params(x.params, x.opt_state) for x in (boxed, bare))
+    jax.tree.map(np.testing.assert_array_equal, *averages)
     specs = nn.get_partition_spec(boxed).opt_state["params"]["kernel"]["value"]
     assert specs == dict.fromkeys(["exp_avg", "exp_avg_sq", "ema"], SPEC) | {
         "exp_avg_scale": jax.P("data", None),

@@ -75,6 +75,19 @@ def test_a_subclass_keeps_its_attribute(early):
     assert (opt.eps_root, moved(opt)["a"]) == ("mine", 1)
 
 
+def test_a_wrappers_subclass_keeps_its_attribute():
+    class Own(nfopt.SAM):
+        def __init__(self, opt):
+            super().__init__(opt, adaptive=True)
+            self.eta = "mine"
+
+    opt, plain = (cls(nfopt.SGD(PARAMS, 1.0)) for cls in (Own, nfopt.SAM))
+    assert (opt.eta, opt.to_config()["sam"]) == ("mine", {"rho": 0.05, "adaptive": True})
+    assert "eta" not in plain._hyperparameters
+    with pytest.raises(nfopt.NfoptError, match="eta does nothing without adaptive"):
+        plain.eta = 0.01
+
+
 def test_a_subclass_in_the_style_of_nfnets_keeps_its_hyperparameter():
     class Own(nfopt.Adam):
         defaults = nfopt.Adam.defaults | {"eps_root": 0.0}

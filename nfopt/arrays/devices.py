@@ -76,6 +76,15 @@ def first_shard(array: jax.Array) -> jax.Array:
     return min(array.addressable_shards, key=lambda shard: shard.index[0].start or 0).data
 
 
+def first_number(array: Any) -> Any:
+    """A scalar, with or without a device axis, as a Python number; `None` while it is traced."""
+    if isinstance(array, jax.core.Tracer):
+        return None
+    return np.ravel(array.addressable_data(0) if _is_concrete(array) else np.asarray(array))[
+        0
+    ].item()
+
+
 def _uncommitted(array: jax.Array) -> jax.Array:
     """The array, free to follow whatever it is next used with."""
     if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):

@@ -1,4 +1,4 @@
-"""Floats: casts between the dtype in which an array is kept and that of the maths, and a root."""
+"""Floats: casts between the dtype in which an array is kept and that of the maths, and roots."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -33,6 +33,15 @@ def root(x: jax.Array) -> jax.Array:
 def _root_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     y = root(*primals)
     return y, tangents[0] * jnp.where(y > 0, 0.5 / jnp.where(y > 0, y, 1), 0)
+
+
+@jax.custom_jvp
+def inverse_root(x: jax.Array) -> jax.Array:
+    """x^-0.5, with a derivative that never forms x^-1.5, which overflows for a tiny x."""
+    return x**-0.5
+
+
+inverse_root.defjvps(lambda tangent, y, x: tangent / x * (-0.5 * y))
 
 
 @jax.custom_jvp

@@ -1,5 +1,6 @@
 """Pytrees as flat dicts keyed by path, and back."""
 
+import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -88,7 +89,7 @@ def lookup(tree: Any, keys: Keys) -> Any:
 
 def is_bias(path: str) -> bool:
     """Whether Haiku, Flax, Equinox or PyTorch would call a bias so, also in a metadata box."""
-    return path.removesuffix("/value").rpartition("/")[2] in ("b", "bias", "offset")
+    return re.split("[/.]", path.removesuffix("/value"))[-1] in ("b", "bias", "offset")
 
 
 def is_array(leaf: object) -> bool:

@@ -56,6 +56,11 @@ def _by_glob(*forms: Schema) -> Schema:
     return {"type": "object", "additionalProperties": {"anyOf": list(forms)}}
 
 
+def _each(group: Schema) -> Schema:
+    """For groups, in a list or by name."""
+    return {"items": group, "additionalProperties": group}
+
+
 def _number(hyper: Hyper) -> Schema:
     number: Schema = {"type": "integer" if hyper.kind == "whole" else "number"}
     if math.isfinite(hyper.low):
@@ -126,7 +131,7 @@ def schema() -> Schema:
     shared = {
         "$schema": {"type": "string"},
         "opt": _names([*RULES, "Hybrid"]),
-        "groups": {"type": "array", "items": _ref("group")},
+        "groups": {"type": ["array", "object"], **_each(_ref("group"))},
         "lr_scales": _by_glob(
             _number(NON_NEGATIVE), {"type": "array", "items": _number(NON_NEGATIVE)}
         ),
@@ -140,7 +145,7 @@ def schema() -> Schema:
         foreign = {key: _OFF for other in RULES.values() for key in declared(other)}
         definitions[name] = _object(foreign | own) | {"description": summary(rule)}
         groups.append(_when("opt", name, {"allOf": [_ref(name)], "required": required(rule)}))
-        heirs = {"items": {"if": {"required": ["opt"]}, "else": _ref(name)}}
+        heirs = _each({"if": {"required": ["opt"]}, "else": _ref(name)})
         top: Schema = {key: {} for key in shared} | _settings(rule) | {"groups": heirs}
         tops.append(_when("opt", name, _object(top)))
     properties = {"opt": _names(RULES), **_GROUP_KEYS}

@@ -1,1 +1,1 @@
-"""Other libraries' conventions: so far, those of the optimizer module of DeepMind's NFNets."""
+"""The conventions of the optimizer module of DeepMind's NFNets, and other libraries' states."""

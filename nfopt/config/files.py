@@ -1,5 +1,6 @@
 """Parsing YAML, JSON and TOML files into plain data, and finding the line of a key."""
 
+import itertools
 import json
 import re
 from collections.abc import Callable, Sequence
@@ -59,6 +60,8 @@ class File:
         node = self.data()
         place: list[Any] = []
         for key in keys:
+            if isinstance(key, int) and isinstance(node, dict):  # in a mapping of groups
+                key = next(itertools.islice(node, key, None), key)
             is_absent = isinstance(node, dict) and names.find(key, node) is None
             if is_absent and isinstance(node.get("kwargs"), dict):
                 node, place = node["kwargs"], [*place, "kwargs"]

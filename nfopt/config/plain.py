@@ -5,7 +5,7 @@ from typing import Any
 
 from nfopt.config.words import MOST_LEVELS, MOST_TEXT, MOST_VALUES, TOO_DEEP
 from nfopt.errors import NfoptError
-from nfopt.plan.by_glob import Unordered
+from nfopt.plan.containers import Unordered, opened
 
 _SUBTREES = ("params", "mask")  # They keep the model's own containers.
 
@@ -25,19 +25,24 @@ def plain(config: Any) -> Any:
         if problem := _excess(len(keys), values, characters):
             raise NfoptError(problem, keys=keys[:3])  # as far as a key of a group
         copy: Any
+        node, given = opened(node), node
         if hasattr(node, "items") and hasattr(node, "keys"):
             copy = {key: visit(x, (*keys, key)) for key, x in node.items()}
-            if type(node).__name__.endswith("ConfigDict"):  # which sorts its keys
-                copy = Unordered(copy)
+            copy = Unordered(copy) if isinstance(node, Unordered) else copy
         elif isinstance(node, Sequence) and not (
             isinstance(node, str | bytes) or hasattr(node, "_fields")
         ):
             copy = [visit(item, (*keys, index)) for index, item in enumerate(node)]
         else:
             return node
-        return node if keys and keys[-1] in _SUBTREES else copy
+        return given if _is_subtree(keys) else copy
 
     return visit(config, ())
+
+
+def _is_subtree(keys: tuple[Any, ...]) -> bool:
+    """In a mapping of groups, one may have such a name."""
+    return bool(keys) and keys[-1] in _SUBTREES and keys[-2:-1] != ("groups",)
 
 
 def _excess(levels: int, values: int, characters: int) -> str | None:

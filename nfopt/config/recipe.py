@@ -10,6 +10,7 @@ from nfopt.config.words import TEXT_KEYS, scalar
 from nfopt.errors import NfoptError, brief, located, suggest
 from nfopt.hypers import Hyper, declared
 from nfopt.plan.build import our_keys
+from nfopt.plan.containers import listed_groups
 from nfopt.plan.params import group_name
 from nfopt.plan.selectors import KINDS
 from nfopt.rules.base import Rule
@@ -46,8 +47,8 @@ def read_recipe(config: Any) -> Recipe:
         layouts = config.pop("layouts", None) if our_keys(["layouts"], rule) else None
         entries = {key: config.pop(key) for key in our_keys(WRAPPERS, rule) if key in config}
         top = _settings(config, rule)
-    if isinstance(groups, list):
-        groups = [_group(index, group, rule) for index, group in enumerate(groups)]
+    if isinstance(groups := listed_groups(groups), list):
+        groups[:] = [_group(index, group, rule) for index, group in enumerate(groups)]
     with located("lr_scales", "lr_scales"):
         lr_scales = _scalars(lr_scales)
     if isinstance(layouts, dict):  # TOML has no null.

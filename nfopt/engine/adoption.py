@@ -2,8 +2,8 @@
 
 import functools
 import logging
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,12 +25,21 @@ from nfopt.wrappers.data import ParamState
 logger = logging.getLogger("nfopt")
 
 
-def adopt_along(spec: StateSpec, params: Mapping[str, Any], old: Mapping[str, Any]) -> States:
+class Options(NamedTuple):
+    reset: Collection[str]  # the paths that start afresh
+    count: Any  # of updates, or None for the old one
+    places: States | None = None  # shardings. By default, buffers follow their parameters.
+
+
+def adopt_along(
+    spec: StateSpec, params: Mapping[str, Any], old: Mapping[str, Any], options: Options
+) -> States:
     """`adopt`, where the params, the states or both may have pmap's or vmap's leading axis."""
+    adopt = functools.partial(_adopt, spec, options)
     is_longer = (x.ndim > spec.plan.trained[path].ndim for path, x in params.items())
     has_axis = any(is_longer), bool(device_axis(old))
     if not any(has_axis):
-        return adopt(spec, params, old)
+        return adopt(params, old)
     carriers = [tree for tree, has in zip((params, old), has_axis, strict=True) if has]
     guide = old[RESERVED]["count"] if has_axis[1] else next(iter(params.values()))
     length = guide.shape[0]
@@ -44,7 +53,7 @@ def adopt_along(spec: StateSpec, params: Mapping[str, Any], old: Mapping[str, An
     mesh = next((devices.mesh_along(x) for x in (guide, leaves[0]) if devices.is_pmaps(x)), None)
     if all(map(checksums.same_rows, leaves)):
         pairs = zip((params, old), has_axis, strict=True)
-        states = adopt(spec, *(devices.gather(tree) if has else tree for tree, has in pairs))
+        states = adopt(*(devices.gather(tree) if has else tree for tree, has in pairs))
         is_fetched = isinstance(guide, np.ndarray) and length <= jax.local_device_count()
         if mesh is not None or is_fetched:  # One device may have no room for all the copies.
             return devices.replicate(states, mesh or devices.mesh_along(guide))
@@ -54,17 +63,22 @@ def adopt_along(spec: StateSpec, params: Mapping[str, Any], old: Mapping[str, An
             f"The params and the old states have leading axes of {sorted(lengths)}, whose entries "
             "differ. Pass as many of each."
         )
-    each = jax.vmap(functools.partial(adopt, spec), [0 if has else None for has in has_axis])
+    each = jax.vmap(adopt, [0 if has else None for has in has_axis])
     if mesh is not None:
         by_device = NamedSharding(mesh, PartitionSpec(*mesh.axis_names))
         return jax.jit(each, out_shardings=by_device)(params, old)
     return each(params, old)
 
 
-def adopt(spec: StateSpec, params: Mapping[str, Any], old: Mapping[str, Any]) -> States:
+def _adopt(
+    spec: StateSpec, options: Options, params: Mapping[str, Any], old: Mapping[str, Any]
+) -> States:
     """States that fit `spec`, with all of `old` that still fits."""
-    old = offload.fetched(without_stats(old))
-    found = {path: _carried(spec, path, spec.state_in(old, path)) for path in spec.param_states}
+    old = without_stats(old)
+    found = {
+        path: {} if path in options.reset else carried(spec, path, spec.state_in(old, path))
+        for path in spec.param_states
+    }
     old_shared = {n: x for n, x in old[RESERVED].items() if _fits(x, spec.shared.get(n))}
     for group in filter(lambda group: group.has_group_rule, spec.plan.active):
         # Its parameters share values such as a count, so they go on or start afresh together.
@@ -73,23 +87,27 @@ def adopt(spec: StateSpec, params: Mapping[str, Any], old: Mapping[str, Any]) ->
         ):
             old_shared.pop(group_rules.shared_key(group), None)
             found.update({path: {} for path in group.paths})
-    carried = {path: state for path, state in found.items() if state}
+    kept = {path: state for path, state in found.items() if state}
 
-    param_states, shared = spec.split(spec.fresh(params))
+    places = options.places
+    fresh = spec.fresh(params) if places is None else spec.fresh(placed=places)
+    param_states, shared = spec.split(fresh)
+    del fresh  # so that each array goes when an old one takes its place
     for path, state in param_states.items():
         state.update(spec.wrapper_buffers(path, params[path]), **found[path])
-    states = jax.tree.map(_retyped, spec.join(param_states, {**shared, **old_shared}), spec.tree)
+    shared |= old_shared | ({} if options.count is None else {"count": options.count})
 
-    kept, made = list(carried), [path for path in param_states if path not in carried]
-    made += [f"{path}/{n}" for path in kept for n in param_states[path] if n not in carried[path]]
-    left = Flat.of(spec.join(carried, old_shared)).leaves
+    made = [path for path in param_states if path not in kept]
+    made += [f"{path}/{n}" for path in kept for n in param_states[path] if n not in kept[path]]
+    left = Flat.of(spec.join(kept, old_shared)).leaves
     dropped = [path for path in Flat.of(old).leaves if path not in left]
-    for verb, paths in (("kept", kept), ("made", made), ("dropped", dropped)):
+    for verb, paths in (("kept", list(kept)), ("made", made), ("dropped", dropped)):
         logger.info("adopt %s %d: %s", verb, len(paths), some(paths, most=20))
-    return jax.tree.map(shardings.put, states, spec.shardings(placements(params)))
+    places = spec.shardings(placements(params)) if places is None else places
+    return jax.tree.map(_placed, spec.join(param_states, shared), spec.tree, places)
 
 
-def _carried(spec: StateSpec, path: str, old: ParamState) -> ParamState:
+def carried(spec: StateSpec, path: str, old: ParamState) -> ParamState:
     """What a parameter keeps of its old state: nothing, unless all its rule's buffers fit."""
     shapes, compensation = spec.param_states[path], (COMPENSATION, COMPENSATION + SCALE)
     in_use = {name for wrapper in spec.plan.wrappers for name in wrapper.cls.buffers}
@@ -110,5 +128,8 @@ def _fits(state: PyTree, shapes: PyTree) -> bool:
     return jax.tree.map(jnp.shape, state) == jax.tree.map(jnp.shape, shapes)
 
 
-def _retyped(array: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
-    return array if getattr(array, "dtype", None) == like.dtype else jnp.asarray(array, like.dtype)
+def _placed(array: Any, like: jax.ShapeDtypeStruct, place: Any) -> jax.Array:
+    """A copy in that dtype and place. Offloaded buffers pass through the device one at a time."""
+    array = offload.fetched(array)
+    is_typed = getattr(array, "dtype", None) == like.dtype
+    return shardings.put(array if is_typed else jnp.asarray(array, like.dtype), place)

@@ -30,12 +30,10 @@ def describe(spec: StateSpec, with_paths: bool = True) -> str:
         rows.append((group.name, rule_name(group), f"{size:,}", f"{state:,}"))
         paths = [
             f"{path} (lr x {factor(plan.scales[path])})" if path in plan.scales else path
-            for path in group.paths[:MOST_PATHS]
+            for path in group.paths
         ]
-        if len(group.paths) > MOST_PATHS:
-            paths.append(f"and {len(group.paths) - MOST_PATHS} more")
-        listed = wrap("paths: " + ", ".join(paths)) if with_paths else []
-        details.append([*wrap(group_settings(group)), *listed])
+        listed = _listed("paths", paths) if with_paths else []
+        details.append([*wrap(group_settings(group)), *listed, *_shadowed(plan, group)])
     total = sum(math.prod(shape.shape) for shape in plan.model.shapes.values())
     rows.append(("total", "", f"{total:,}", f"{count_bytes(spec.tree):,}"))
     details.append([line for wrapper in plan.wrappers for line in wrap(wrapper_settings(wrapper))])
@@ -51,6 +49,19 @@ def describe(spec: StateSpec, with_paths: bool = True) -> str:
         rows = [(x, str(y.shape), *reading(plan, x)) for x, y in plan.model.shapes.items()]
         lines += ["", *table([("parameter", "shape", "layout", "rule sees"), *rows], numbers=0)]
     return "\n".join(lines)
+
+
+def _listed(title: str, paths: Sequence[str]) -> list[str]:
+    rest = [f"and {len(paths) - MOST_PATHS} more"] * (len(paths) > MOST_PATHS)
+    return wrap(f"{title}: {', '.join([*paths[:MOST_PATHS], *rest])}")
+
+
+def _shadowed(plan: Plan, group: Group) -> list[str]:
+    """What earlier groups took from it. One without a selector only asks for the rest."""
+    lost: dict[str, list[str]] = {}
+    for path in group.shadowed if group.selector else ():
+        lost.setdefault(plan.group_of[path].name, []).append(path)
+    return [x for name, paths in lost.items() for x in _listed(f"taken first by {name}", paths)]
 
 
 def bytes_for_each_device(spec: StateSpec, of_params: Mapping[str, Any], mesh: Any = None) -> Any:

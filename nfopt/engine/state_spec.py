@@ -129,7 +129,8 @@ class StateSpec:
             )
         if not isinstance(states, Mapping):
             raise NfoptError(
-                f"The states must be the dict from opt.states(), got a {type(states).__name__}."
+                f"The states must be the dict from opt.states(), got a {type(states).__name__}. "
+                "Convert another library's with opt.adopt(params, states)."
             )
         got, expected = Flat.of(states).leaves, Flat.of(self.tree).leaves
         fix = "If the states come from another optimizer or model, convert them with adopt."

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 
 from nfopt.errors import NfoptError, located
@@ -39,7 +40,8 @@ class Modifiers:
         name = traits(rule).decay_name
         if not (self.hyperball and name in declared(rule)):
             return {}
-        if is_schedule(given.get(name)) or given.get(name):
+        decay = given.get(name)
+        if is_schedule(decay) or isinstance(decay, jax.core.Tracer) or decay:
             raise NfoptError(
                 f"hyperball keeps each layer's norm, so it takes no {name}. Remove that, or set "
                 f"{name}: null in this group."

@@ -10,23 +10,25 @@ import jax.numpy as jnp
 
 from nfopt import names
 from nfopt.arrays import boxes, devices, offload
-from nfopt.arrays.trees import RESERVED, Flat, PyTree
-from nfopt.compat import nfnets_classes
+from nfopt.arrays.trees import Flat, PyTree
+from nfopt.compat import nfnets_classes, nfnets_dtypes
 from nfopt.compat.nfnets_states import upgrade_states
 from nfopt.engine import layout_checks, packing, stack, state_spec
-from nfopt.engine.adoption import adopt_along
 from nfopt.engine.compiled import CompiledStep
 from nfopt.engine.describe import describe
 from nfopt.engine.placement import shardings_of
 from nfopt.engine.state_spec import States
 from nfopt.errors import NfoptError, brief, located, printable, suggest
 from nfopt.hypers import declared, scale_rate
+from nfopt.optimizers import adopting
 from nfopt.optimizers.holder import Holder, checked_states, engine_of
 from nfopt.plan.build import build_plan
+from nfopt.plan.containers import opened, plain_argument, plain_settings
 from nfopt.plan.export import write_config
 from nfopt.plan.idle import idle_settings
-from nfopt.plan.params import read_params
+from nfopt.plan.params import Groups, read_params
 from nfopt.rules.base import Rule, traits
+from nfopt.wrappers.data import StepData
 from nfopt.wrappers.stats_table import STATS
 
 
@@ -37,8 +39,8 @@ class Optimizer(Holder):
         params: A pytree of arrays or of their shapes, or a list of groups that each have a
             `"params"` subtree. Only shapes, dtypes and shardings are kept.
         defaults: The top level's hyperparameters and, unless the class has a rule, its `"opt"`.
-        groups: Mappings that pick parameters and give them other settings. The first that fits
-            wins, and the rest take the top level.
+        groups: Mappings that pick parameters and give them other settings, in a list or by name.
+            The first that fits wins, and the rest take the top level.
         lr_scales: Factors on the learning rate, by glob. Those of all matching globs multiply. A
             list has a factor for each layer of a stack.
         replicated: Whether the params carry pmap's leading device axis. By default, true if
@@ -48,24 +50,28 @@ class Optimizer(Holder):
     """
 
     _rule: ClassVar[type[Rule] | None] = None
+    _nfopt_promotes: ClassVar[bool] = False
 
     def __init__(
         self,
         params: PyTree,
         defaults: Mapping[str, Any] | None = None,
         *,
-        groups: Sequence[Mapping[str, Any]] | None = None,
+        groups: Groups | None = None,
         lr_scales: Mapping[str, Any] | None = None,
         replicated: bool | None = None,
         layouts: Mapping[str, str | None] | None = None,
     ) -> None:
-        top = dict(defaults or {})
+        top = plain_settings(dict(opened(defaults) or {}))
         if rule := self.__nfopt_rule__(self, top):
             if "opt" in top:
                 raise NfoptError(f"{type(self).__name__} takes no opt. Give it to a group.")
             top["opt"] = rule
         model, specs = read_params(params, groups, replicated)
-        plan = build_plan(model, top, specs, lr_scales, layouts)
+        model = nfnets_dtypes.promoted_model(model) if self._nfopt_promotes else model
+        plan = build_plan(model, top, specs, plain_argument(lr_scales), plain_argument(layouts))
+        if self._nfopt_promotes:
+            nfnets_dtypes.refuse_rounding(plan)
         vars(self).update(_nfopt_engine=CompiledStep(plan), _held=None)
         for name in self._hyperparameters:
             vars(self).pop(name, None)
@@ -157,7 +163,7 @@ class Optimizer(Holder):
         """
         engine, tree, wrappers = engine_of(self), Flat.of(params), self._plan.wrappers
         states = engine.spec.with_own_stats(upgrade_states(engine.spec, states))
-        data = engine.read(tree, states, Flat.of(grads))
+        data = self._in_dtypes(engine.read(tree, states, Flat.of(grads)))
         keywords = {} if weight is None else {"weight": weight}
         arguments = engine.arguments(itr, overrides, **keywords)
         stack.check_keywords(wrappers, keywords | ({} if grad_fn is None else {"grad_fn": grad_fn}))
@@ -173,31 +179,41 @@ class Optimizer(Holder):
             data = data.replace(nearby_grads=nearby)
         return engine.write(engine.run(stack.update, wrappers, data, arguments), tree, states)
 
-    def adopt(self, params: PyTree, old_states: States) -> States:
+    def _in_dtypes(self, data: StepData) -> StepData:
+        """With NFNets' promotion, if that was asked for. Warns once if it seems to be expected."""
+        if self._plan.model.promotes:
+            return nfnets_dtypes.promoted(self._plan, data)
+        if (paths := vars(self).get("_nfopt_doubts")) is None:
+            paths = self._nfopt_doubts = nfnets_dtypes.may_expect_promotion(self._plan)
+        if paths and (doubt := nfnets_dtypes.doubt(paths, data.grads)):
+            self._nfopt_doubts = []
+            warnings.warn(doubt, stacklevel=3)
+        return data
+
+    def adopt(
+        self,
+        params: PyTree,
+        old_states: PyTree,
+        *,
+        reset: str | Sequence[str] | None = None,
+        count: Any = None,
+    ) -> States:
         """States for this optimizer from another's: after regrouping, unfreezing or a new head.
 
         A parameter keeps its buffers and count if they all still fit, and else starts afresh.
         The logger `nfopt` says at level INFO what was kept, made and dropped. If the old states
         carry pmap's or vmap's leading axis, so do the new ones, and each entry keeps its own.
-        """
-        if not isinstance(old_states, Mapping):
-            raise NfoptError(
-                "adopt takes (params, old_states), and the states must be the dict from "
-                f"opt.states(); got a {type(old_states).__name__}."
-            )
-        old_states = packing.unpack(upgrade_states(engine_of(self).spec, old_states))
-        if RESERVED not in old_states:
-            raise NfoptError(f"These are not an optimizer's states: they have no {RESERVED!r}.")
-        tree = Flat.of(params)
-        trained = self._plan.select("parameter", tree, self._axis_of(tree))
-        return adopt_along(engine_of(self).spec, trained, old_states)
 
-    def _axis_of(self, params: Flat) -> tuple[int, ...]:
-        """The leading axis that `params` carry, as a shape: `(n,)` or `()`."""
-        shapes = {p: getattr(params.leaves.get(p), "shape", ()) for p in self._plan.trained}
-        if all(len(shapes[path]) == x.ndim + 1 for path, x in self._plan.trained.items()):
-            return next(iter(shapes.values()), ())[:1]
-        return ()
+        Args:
+            params: The parameters as they are now.
+            old_states: Those of an nfopt optimizer, of optax's SGD, Adam, AdamW, Adamax, LAMB or
+                Lion, or PyTorch's nested like the params. A warning names what of optax's is lost.
+            reset: Globs for parameters that start afresh though they fit, such as a new head.
+            count: The count of updates, which the schedules see: 0 starts them again. By default
+                the old one, with a warning if a schedule has ended by then.
+        """
+        options = adopting.options(self._plan, reset, count)
+        return adopting.adopted(engine_of(self).spec, params, old_states, options)
 
     def metrics(
         self, states: States, itr: Any = None, *, overrides: Mapping[str, Any] | None = None
@@ -232,7 +248,7 @@ class Optimizer(Holder):
         if not (wrapper or any(traits(group.rule).eval_offset for group in self._plan.active)):
             return params
         engine, tree = engine_of(self), Flat.of(params)
-        data = engine.read(tree, engine.spec.with_own_stats(states))
+        data = engine.read(tree, engine.spec.with_own_stats(boxes.unboxed(states)))
         task = (stack.trailing_weights, [wrapper]) if wrapper else (stack.averaged_weights, [])
         return tree.rebuild(engine.run(*task, data, None, True).params)
 
@@ -258,7 +274,10 @@ class Optimizer(Holder):
     @property
     def _hyperparameters(self) -> Mapping[str, Any]:
         """The top level's values as given. NFNets' training loop reads this."""
-        return MappingProxyType(names.in_use(self._plan.rule, self._plan.top_values()))
+        values = self._plan.top_values()
+        for owner in (self._plan.rule, *(wrapper.cls for wrapper in self._plan.wrappers)):
+            values = names.in_use(owner, values)
+        return MappingProxyType(values)
 
     def __getattr__(self, name: str) -> Any:
         if "_nfopt_engine" in vars(self) and not name.startswith("_"):
@@ -274,8 +293,8 @@ class Optimizer(Holder):
     def __setattr__(self, name: str, value: Any) -> None:
         if "_nfopt_engine" not in vars(self) or name.startswith("_") or hasattr(type(self), name):
             return super().__setattr__(name, value)
-        rule = self._plan.rule
-        fields = names.ours(rule, declared(rule), [name]) if rule else ()
+        owners = filter(None, (self._plan.rule, *(x.cls for x in self._plan.wrappers)))
+        fields = [x for owner in owners for x in names.ours(owner, declared(owner), [name])]
         is_hyper = name in (*self._hyperparameters, *fields, "betas")
         if not is_hyper and not type(self).__module__.startswith("nfopt."):
             return super().__setattr__(name, value)  # A subclass's own attribute.

@@ -22,7 +22,7 @@ class _Options(TypedDict, total=False):
     cautious: bool | None
     cautious_decay: bool | None
     hyperball: bool | None
-    groups: Sequence[Mapping[str, Any]] | None
+    groups: Sequence[Mapping[str, Any]] | Mapping[str, Mapping[str, Any]] | None
     lr_scales: Mapping[str, Any] | None
     replicated: bool | None
     layouts: Mapping[str, str | None] | None

@@ -11,6 +11,7 @@ from nfopt.errors import NfoptError
 from nfopt.hypers import declared
 from nfopt.optimizers.base import Optimizer
 from nfopt.optimizers.wrapped import Wrapped
+from nfopt.plan.containers import plain_argument, plain_settings
 from nfopt.plan.parts import ENGINE_KEYS, OPTIONS
 from nfopt.rules.base import Rule
 from nfopt.wrappers.base import Wrapper
@@ -44,7 +45,7 @@ def wrapper_class(wrapper: type[Wrapper]) -> type[Wrapped]:
     """The subclass of `Wrapped` with the wrapper's name, signature and docstring."""
 
     def __init__(self: Wrapped, opt: Optimizer, *args: Any, **kwargs: Any) -> None:
-        groups = kwargs.pop("groups", None)
+        groups = plain_argument(kwargs.pop("groups", None))
         Wrapped.__init__(self, opt, _by_keyword(wrapper, args, kwargs), groups)
 
     groups = "\n    groups: Other values for some groups, by group name." * wrapper.per_group
@@ -68,7 +69,7 @@ def _by_keyword(cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dic
     positional = dict(zip(fields, args, strict=False))
     if twice := positional.keys() & kwargs.keys():
         raise NfoptError(f"{owner} got {twice.pop()} twice: by position and by name.")
-    return {**positional, **kwargs}
+    return plain_settings({**positional, **kwargs})
 
 
 def _signature(cls: type, first: str, keywords: tuple[str, ...]) -> inspect.Signature:

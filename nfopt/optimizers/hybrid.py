@@ -1,10 +1,11 @@
 """The optimizer that has no rule of its own."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from nfopt.arrays.trees import PyTree
 from nfopt.optimizers.base import Optimizer
+from nfopt.plan.params import Groups
 
 
 class Hybrid(Optimizer):
@@ -27,7 +28,7 @@ class Hybrid(Optimizer):
         self,
         param_groups: PyTree,
         *,
-        groups: Sequence[Mapping[str, Any]] | None = None,
+        groups: Groups | None = None,
         lr_scales: Mapping[str, Any] | None = None,
         replicated: bool | None = None,
         layouts: Mapping[str, str | None] | None = None,

@@ -1,11 +1,12 @@
 """SAM over SGD, with the arguments of the PyTorch class of that name."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from nfopt.arrays.trees import PyTree
 from nfopt.optimizers.classes import SAM, SGD
-from nfopt.plan.params import group_name, is_group_list
+from nfopt.plan.containers import plain_argument, plain_groups
+from nfopt.plan.params import Groups, group_name, is_group_list
 
 
 class SAMSGD(SAM):
@@ -24,10 +25,13 @@ class SAMSGD(SAM):
         sketch: Any = None,
         state_dtype: Any = None,
         rounding: str | None = None,
-        groups: Sequence[Mapping[str, Any]] | None = None,
+        groups: Groups | None = None,
         lr_scales: Mapping[str, Any] | None = None,
         replicated: bool | None = None,
         layouts: Mapping[str, str | None] | None = None,
+        cautious: bool | None = None,
+        cautious_decay: bool | None = None,
+        hyperball: bool | None = None,
     ) -> None:
         rhos: dict[str, dict[str, Any]] = {}
 
@@ -38,11 +42,13 @@ class SAMSGD(SAM):
                 rhos[group_name(group, index)] = {"rho": group["rho"]}
             return {k: _or_off(x) if k == "momentum" else x for k, x in group.items() if k != "rho"}
 
+        params, groups = plain_argument(params), plain_groups(groups)
         if is_group_list(params):
             params = [for_sgd(index, group) for index, group in enumerate(params)]
-        elif isinstance(groups, list | tuple):
-            groups = [for_sgd(index, group) for index, group in enumerate(groups)]
+        elif isinstance(groups, list):
+            groups = type(groups)(for_sgd(index, group) for index, group in enumerate(groups))
         storage = {"sketch": sketch, "state_dtype": state_dtype, "rounding": rounding}
+        storage.update(cautious=cautious, cautious_decay=cautious_decay, hyperball=hyperball)
         options = {name: value for name, value in storage.items() if value is not None}
         options.update(groups=groups, lr_scales=lr_scales, replicated=replicated, layouts=layouts)
         sgd = SGD(params, lr, weight_decay, _or_off(momentum), dampening, nesterov, **options)

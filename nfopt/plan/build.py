@@ -7,10 +7,11 @@ from typing import Any
 
 from nfopt import hypers, names
 from nfopt.arrays.layouts import require_rows
-from nfopt.errors import NfoptError, brief, located, some, suggest
+from nfopt.errors import NfoptError, brief, located, our_names, some, suggest, suggest_key
 from nfopt.hypers import Hyper, Hypers, declared
 from nfopt.modifiers.settings import Modifiers
 from nfopt.plan import by_glob, selectors
+from nfopt.plan.containers import UnorderedGroups
 from nfopt.plan.params import Model, group_name
 from nfopt.plan.parts import DEFAULT, ENGINE_KEYS, Group, Plan, WrapperSpec, in_group
 from nfopt.plan.selectors import SELECTORS
@@ -23,6 +24,7 @@ from nfopt.wrappers.stats_table import STATS
 
 GROUP_KEYS = ("name", "opt", "frozen", *SELECTORS)
 TOP_KEYS = ("opt", "groups", "lr_scales", "layouts")
+Claim = tuple[tuple[str, ...], tuple[str, ...]]
 
 
 def build_plan(
@@ -52,6 +54,18 @@ def build_plan(
         name = group_name(spec, index)
         with located(f"Group {name!r}", "groups", index):
             group = _group(name, spec, rule, lambda own: _claim(own, model, layouts, taken))
+            if group.shadowed and isinstance(specs, UnorderedGroups):
+                raise NfoptError(
+                    f"It and group {taken[group.shadowed[0]].name!r} both fit "
+                    f"{group.shadowed[0]!r}, and a ConfigDict does not keep their order. Make "
+                    "their selectors disjoint, or give the groups as a list."
+                )
+            if group.shadowed and not group.paths:
+                raise NfoptError(
+                    f"It picks nothing: group {taken[group.shadowed[0]].name!r} comes first and "
+                    f"takes {group.shadowed[0]!r}, and the first group that fits wins. Move this "
+                    "group up, or remove it."
+                )
         groups.append(dataclasses.replace(group, keys=("groups", index)))
         taken.update(dict.fromkeys(group.paths, groups[-1]))
     rest = tuple(path for path in model.shapes if path not in taken)
@@ -91,6 +105,7 @@ def with_top(plan: Plan, name: str, value: Any) -> Plan:
         for spec in filter(lambda spec: name in spec.hypers, plan.wrappers):
             values = {**spec.hypers, **hypers.check_all(spec.cls, {name: value})}
             new = dataclasses.replace(spec, hypers=values)
+            _check_needs(new)
             return dataclasses.replace(
                 plan, wrappers=tuple(new if x is spec else x for x in plan.wrappers)
             )
@@ -113,16 +128,20 @@ def add_wrapper(plan: Plan, wrapper: type[Wrapper], given: Hypers, groups: Any) 
     _check_names(plan.groups, wrapper)
     values = hypers.with_defaults(wrapper, hypers.check_all(wrapper, given))
     spec = WrapperSpec(wrapper, values, _by_group(plan, wrapper, {} if groups is None else groups))
-    levels = [spec.values(name) for name in (None, *spec.groups)]
-    for name, other in wrapper.needs.items():
-        given_at = [level for level in levels if level[name] is not None]
-        if given_at and not any(level[other] for level in given_at):
-            raise NfoptError(f"{name} does nothing without {other}=True. Add that, or remove it.")
+    _check_needs(spec)
     # Stats means the same anywhere, so it takes the place that it has in a config.
     stats = [x for x in (spec, *plan.wrappers) if x.cls.key == STATS]
     rest = [x for x in (spec, *plan.wrappers) if x not in stats]
     at = next((i for i, x in enumerate(rest) if x.cls.follows_updates), len(rest))
     return dataclasses.replace(plan, wrappers=(*rest[:at], *stats, *rest[at:]))
+
+
+def _check_needs(spec: WrapperSpec) -> None:
+    levels = [spec.values(name) for name in (None, *spec.groups)]
+    for name, other in spec.cls.needs.items():
+        given_at = [level for level in levels if level[name] is not None]
+        if given_at and not any(level[other] for level in given_at):
+            raise NfoptError(f"{name} does nothing without {other}=True. Add that, or remove it.")
 
 
 def _by_group(plan: Plan, wrapper: type[Wrapper], groups: Any) -> dict[str, Hypers]:
@@ -143,7 +162,8 @@ def _by_group(plan: Plan, wrapper: type[Wrapper], groups: Any) -> dict[str, Hype
     return checked
 
 
-def _claim(selector: Hypers, model: Model, layouts: Any, taken: Mapping[str, Group]) -> Any:
+def _claim(selector: Hypers, model: Model, layouts: Any, taken: Mapping[str, Group]) -> Claim:
+    """The paths that a selector gets, and those that it leaves to earlier groups."""
     picked = selectors.pick(selector, model, layouts)
     paths = tuple(path for path in picked if path not in taken)
     if not paths and model.unboxed:
@@ -151,12 +171,7 @@ def _claim(selector: Hypers, model: Model, layouts: Any, taken: Mapping[str, Gro
         first = functools.partial(selectors.pick_in_first_release, model=model)
         lost = [x for x in first(selector) if selectors.needs_unboxing(taken[x].selector, x)]
         paths = tuple(path for path in lost if first(taken[path].selector))
-    if picked and not paths:
-        raise NfoptError(
-            f"It picks nothing: group {taken[picked[0]].name!r} comes first and takes "
-            f"{picked[0]!r}, and the first group that fits wins. Move this group up, or remove it."
-        )
-    return paths
+    return paths, tuple(path for path in picked if path in taken and path not in paths)
 
 
 def our_keys(keys: Iterable[str], rule: type[Rule] | None) -> list[str]:
@@ -168,19 +183,21 @@ def _group(
     name: str,
     spec: Mapping[str, Any],
     top_rule: type[Rule] | None,
-    claim: Callable[[Hypers], tuple[str, ...]],
+    claim: Callable[[Hypers], Claim],
 ) -> Group:
     rule = find_rule(spec["opt"]) if "opt" in spec else top_rule
     selector = {key: spec[key] for key in our_keys(SELECTORS, rule) if key in spec}
-    paths = claim(selector)
+    paths, shadowed = claim(selector)
+    make = functools.partial(Group, name, paths, selector, hypers={}, shadowed=shadowed)
     own = {key: value for key, value in spec.items() if key not in our_keys(GROUP_KEYS, rule)}
     _refuse_wrappers(own, rule)
     Hyper(kind="flag").check("frozen", spec.get("frozen"))
     if spec.get("frozen"):
         if unused := [key for key in ("opt", *own) if spec.get(key) is not None]:
             raise NfoptError(f"It is frozen, so {some(unused)} would do nothing. Remove one.")
-        return Group(name, paths, selector, None, inherits=False, own={}, hypers={})
+        return make(None, inherits=False, own={})
     if rule is None:
+        _refuse_other_name_for_opt(own)
         raise NfoptError("It has no optimizer. Give it an opt, such as 'Adam', or frozen: true.")
     # Scripts that switch between rules turn off features that only some of them have.
     foreign = {key for other in RULES.values() for key in declared(other)} - set(declared(rule))
@@ -188,7 +205,7 @@ def _group(
         foreign.discard("weight_decay")
     own = {key: value for key, value in own.items() if value is not None or key not in foreign}
     own = _checked(rule, own, GROUP_KEYS)
-    return Group(name, paths, selector, rule, inherits="opt" not in spec, own=own, hypers={})
+    return make(rule, inherits="opt" not in spec, own=own)
 
 
 def _checked(rule: type[Rule], given: Hypers, other_keys: Sequence[str]) -> dict[str, Any]:
@@ -251,15 +268,24 @@ def _refuse_wrappers(given: Hypers, rule: type[Rule] | None) -> None:
 
 
 def _refuse_without_rule(given: Hypers, known: Sequence[str]) -> None:
+    _refuse_other_name_for_opt(given)
     key, value = next(iter(given.items()))
     if key in ENGINE_KEYS or any(key in declared(rule) for rule in RULES.values()):
         fix = "Add an opt beside it, or move it into the groups."
     else:
-        fix = suggest(key, known)
+        fix = suggest_key(key, known)
     raise NfoptError(
         f"No opt is given here, so {key!r} (set to {brief(value)}) would do nothing. {fix}",
         keys=(key,),
     )
+
+
+def _refuse_other_name_for_opt(given: Hypers) -> None:
+    for key in (key for key in given if "opt" in our_names(key)):
+        raise NfoptError(
+            f"Unknown key {brief(key)} (set to {brief(given[key])}). Did you mean 'opt'?",
+            keys=(key,),
+        )
 
 
 def _check_names(groups: Sequence[Group], *wrappers: type[Wrapper]) -> None:

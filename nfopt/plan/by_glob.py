@@ -13,12 +13,9 @@ from nfopt.arrays.layouts import Layout, checked_pattern
 from nfopt.errors import NfoptError, brief, located
 from nfopt.hypers import NON_NEGATIVE
 from nfopt.plan import selectors
+from nfopt.plan.containers import Unordered
 from nfopt.plan.params import Model
 from nfopt.plan.parts import Group
-
-
-class Unordered(dict[str, Any]):
-    """A mapping from a container that has lost the order of its keys."""
 
 
 def checked_layouts(given: Any) -> dict[str, str | None]:

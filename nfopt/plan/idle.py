@@ -49,5 +49,9 @@ def _is_chosen(rule: Any, name: str, value: Any) -> bool:
 
 def _missing(group: Group, name: str) -> str | None:
     """The hyperparameter that `name` needs, if it is off."""
-    other = traits(group.rule).needs.get(name)
+    own = traits(group.rule)
+    if name == "cautious_decay" and group.modifiers.cautious_decay:
+        is_off = group.modifiers.hyperball or group.hypers.get(own.decay_name) is None
+        return own.decay_name if is_off else None
+    other = own.needs.get(name)
     return other if other and group.hypers[other] is None else None

@@ -19,11 +19,16 @@ class _Target:
     scope: str
     cls: Any
     values: Hypers
+    on_hyperball: bool = False
+
+    @property
+    def unused(self) -> str | None:
+        return traits(self.cls).decay_name if self.on_hyperball else None
 
     @functools.cached_property
     def offer(self) -> dict[str, Hyper]:
         """What can be overridden here."""
-        fixed = traits(self.cls).init_only
+        fixed = (*traits(self.cls).init_only, self.unused)
         hypers = declared(self.cls).items()
         offer = {n: hyper for n, hyper in hypers if hyper.varies(self.values[n]) and n not in fixed}
         return {**offer, "lr_scale": NON_NEGATIVE} if "lr" in offer else offer
@@ -59,7 +64,7 @@ def _spread(
     """Gives each entry to the rules that have its name, or else to the wrappers that do."""
     if not entries:
         return
-    rules = [_Target(group.name, group.rule, group.hypers) for group in groups]
+    rules = [_Target(x.name, x.rule, x.hypers, x.modifiers.hyperball) for x in groups]
     wrappers = []
     for wrapper in plan.wrappers:
         names = [group.name for group in groups] if wrapper.cls.per_group else [None] * everywhere
@@ -92,6 +97,8 @@ def _takers(name: str, rules: list[_Target], wrappers: list[_Target]) -> dict[st
 def _why_not(name: str, targets: list[_Target], known: list[str]) -> str:
     for target in targets:
         if hyper := declared(target.cls).get(name):
+            if name == target.unused:
+                return f"hyperball keeps each layer's norm, so it takes no {name}. Remove that."
             if hyper.kind == "number" and target.values[name] is None:
                 return (
                     f"{name!r} is switched off (None), so it is not in use. Build the optimizer "

@@ -13,6 +13,9 @@ from nfopt.arrays import boxes, devices
 from nfopt.arrays.sparse import check_sparse, is_sparse, narrowed, values_of
 from nfopt.arrays.trees import RESERVED, Flat, Keys, PyTree, is_array, is_trainable, key_name
 from nfopt.errors import NfoptError, brief, located, nearest, some
+from nfopt.plan.containers import UnorderedGroups, plain_argument, plain_groups
+
+Groups = Sequence[Mapping[str, Any]] | Mapping[str, Mapping[str, Any]]  # in a list, or by name
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +30,7 @@ class Model:
     floats: tuple[str, ...] = ()  # the paths of Python floats, which look like parameters
     unboxed: Mapping[str, str] = field(default_factory=dict)  # paths without a box's suffix
     specs: Mapping[str, Any] = field(default_factory=dict)  # the shardings that boxes ask for
+    promotes: bool = False  # whether a step makes 16-bit params float32, as in `nfopt.nfnets`
 
 
 def group_name(group: Mapping[str, Any], index: int) -> Any:
@@ -37,15 +41,18 @@ def read_params(
     params: PyTree, groups: Any, replicated: bool | None
 ) -> tuple[Model, list[dict[str, Any]]]:
     """The model and its groups, in which each `params` subtree has become a tuple of paths."""
-    groups = [] if groups is None else groups
+    groups, params = [] if groups is None else plain_groups(groups), plain_argument(params)
     if not isinstance(groups, list | tuple) or not all(isinstance(g, Mapping) for g in groups):
         raise NfoptError(
-            f"groups must be a list of mappings, got {brief(groups)}.", keys=("groups",)
+            "groups must be a list of mappings, or a mapping from names to them, got "
+            f"{brief(groups)}.",
+            keys=("groups",),
         )
     as_groups = is_group_list(params)
     if as_groups and groups:
         raise NfoptError("The params are already a list of groups. Put every group in that list.")
-    specs = [dict(group) for group in (params if as_groups else groups)]
+    specs = UnorderedGroups() if isinstance(groups, UnorderedGroups) else []
+    specs += map(dict, params if as_groups else groups)
 
     trees = [spec["params"] for spec in specs] if as_groups else [params]
     subtrees = {i: Flat.of(spec["params"]) for i, spec in enumerate(specs) if "params" in spec}

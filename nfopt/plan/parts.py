@@ -13,7 +13,7 @@ import numpy as np
 from nfopt.arrays.layouts import Layout
 from nfopt.arrays.trees import RESERVED, Flat, is_bias
 from nfopt.errors import NfoptError, located, nearest
-from nfopt.hypers import Hypers, declared, evaluate, scale_rate
+from nfopt.hypers import Hypers, declared, evaluate, is_schedule, scale_rate
 from nfopt.modifiers.settings import MODIFIER_KEYS, Modifiers
 from nfopt.plan.params import Model, select
 from nfopt.rules.base import BuiltinRule, GroupRule, Rule, traits
@@ -46,6 +46,7 @@ class Group:
     precision: Precision = dataclasses.field(default_factory=Precision)
     layouts: Mapping[str, Layout] = dataclasses.field(default_factory=dict)  # by path
     modifiers: Modifiers = dataclasses.field(default_factory=Modifiers)
+    shadowed: tuple[str, ...] = ()  # the paths that it picks, and an earlier group has taken
 
     def view(self, path: str) -> Layout | None:
         """The parameter's layout, if that makes a difference to the rule."""
@@ -129,6 +130,20 @@ class Plan:
     def trained(self) -> dict[str, jax.ShapeDtypeStruct]:
         shapes = self.model.shapes
         return {path: shapes[path] for path in shapes if self.group_of[path].rule}
+
+    @functools.cached_property
+    def schedules(self) -> dict[str, Any]:
+        """Those in use, under names such as `lr/head` and `decay/ema`."""
+        levels = [(group.name, group.rule, group.hypers) for group in self.active]
+        for wrapper in self.wrappers:
+            levels.append((wrapper.cls.key, wrapper.cls, wrapper.hypers))
+            levels += [(name, wrapper.cls, own) for name, own in wrapper.groups.items()]
+        return {
+            f"{name}/{owner}": value
+            for owner, cls, values in levels
+            for name, value in values.items()
+            if is_schedule(value) and declared(cls)[name].varies(value)
+        }
 
     @functools.cached_property
     def packs(self) -> dict[str, tuple[str, ...]]:

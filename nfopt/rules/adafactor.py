@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from nfopt.arrays.dtypes import root
+from nfopt.arrays.dtypes import inverse_root, root
 from nfopt.arrays.shardings import Axes
 from nfopt.hypers import Scalar, hyper
 from nfopt.rules.base import Buffers, BuiltinRule, Result, capped, descend, largest
@@ -90,11 +90,11 @@ class Adafactor(BuiltinRule):
                 for name, mean in means.items()
             )
             total = jnp.mean(row, axes["exp_avg_sq_col"], keepdims=True)
-            factors = [jnp.sqrt(total) * row**-0.5, column**-0.5]
+            factors = [jnp.sqrt(total) * inverse_root(row), inverse_root(column)]
             new = {name: x.squeeze(axes[name]) for name, x in zip(axes, (row, column), strict=True)}
         else:
             v = (1 - rate) * buffers["exp_avg_sq"] + rate * (squares + self.eps)
-            factors, new = [v**-0.5], {"exp_avg_sq": v}
+            factors, new = [inverse_root(v)], {"exp_avg_sq": v}
         u = math.prod(factors, start=capped(grad))
         if self.clipping_threshold is not None:
             # |u|, spelled otherwise: XLA stores a u that is used twice.

@@ -15,9 +15,9 @@ class LARS(BuiltinRule):
         m <- momentum * m + d
         p <- p - m                     or, with Nesterov:  p - (d + momentum * m)
 
-    d is lr * g where either norm is 0. As in the paper and in optax, the buffer `momentum` holds
-    past steps with their rates. Give gains and biases to SGD. A stack needs a layout, to get a
-    ratio for each layer.
+    d is lr * g where either norm is 0. As in the paper and in optax, the buffer `velocity` (m)
+    holds past steps with their rates. Give gains and biases to SGD. A stack needs a layout, to get
+    a ratio for each layer.
 
     You, Gitman and Ginsburg, "Large Batch Training of Convolutional Networks", 2017.
 
@@ -47,7 +47,7 @@ class LARS(BuiltinRule):
     needs = dict.fromkeys(("nesterov",), "momentum")
 
     def init(self, param: Array) -> Buffers:
-        return {} if self.momentum is None else {"momentum": jnp.zeros_like(param)}
+        return {} if self.momentum is None else {"velocity": jnp.zeros_like(param)}
 
     def direction(self, param: Array, grad: Array, buffers: Buffers, t: Array) -> Result:
         g = decayed(grad, param, self.weight_decay)
@@ -62,5 +62,5 @@ class LARS(BuiltinRule):
         d = self.lr * self.direction(param, grad, buffers, t)[0]
         if self.momentum is None:
             return param - d, {}
-        m = self.momentum * buffers["momentum"] + d
-        return param - (d + self.momentum * m if self.nesterov else m), {"momentum": m}
+        m = self.momentum * buffers["velocity"] + d
+        return param - (d + self.momentum * m if self.nesterov else m), {"velocity": m}

@@ -17,8 +17,9 @@ class ScheduleFreeAdamW(BuiltinRule):
         p <- beta1 * x + (1 - beta1) * z
 
     The params are the point p at which gradients are taken, and `eval_params` returns x. The
-    buffer `average_offset` is x - p, from which z follows, so it can be narrow. Keep `beta1`
-    constant. BatchNorm's statistics belong to p, so they must be made again for x.
+    buffer `average_offset` is x - p, from which z follows. It stays float32 unless `state_dtype`
+    names it, as it forgets too slowly for rounding errors to fade. Keep `beta1` constant.
+    BatchNorm's statistics belong to p, so they must be made again for x.
 
     Defazio, Yang, Mehta, Mishchenko, Khaled and Cutkosky, "The Road Less Scheduled", NeurIPS 2024.
     The arguments and defaults are those of their package.
@@ -51,12 +52,12 @@ class ScheduleFreeAdamW(BuiltinRule):
     weight_lr_power: Scalar = hyper(2, "[0, inf)")
 
     non_negative = ("exp_avg_sq",)
-    full_precision = ("lr_max", "weight_sum")
+    full_precision = ("average_offset", "lr_max", "weight_sum")
     eval_offset = "average_offset"
 
     def init(self, param: Array) -> Buffers:
         whole = {name: jnp.zeros_like(param) for name in ("average_offset", "exp_avg_sq")}
-        return whole | {name: jnp.zeros((), param.dtype) for name in self.full_precision}
+        return whole | {name: jnp.zeros((), param.dtype) for name in ("lr_max", "weight_sum")}
 
     def update(self, param: Array, grad: Array, buffers: Buffers, t: Array) -> Result:
         lr = self.lr * t / jnp.maximum(t, self.warmup_steps)

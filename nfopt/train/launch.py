@@ -65,9 +65,12 @@ class OneDevice:
         return jax.jit(make)(rng)
 
     def fresh_states(self, params: PyTree) -> States:
-        if not self.offloads:
-            return self.body.opt.init(params)
-        return self.body.opt.init(params, shardings=self._state_shardings(params))
+        places = self.places_of_states(params)
+        return self.body.opt.init(params, **{} if places is None else {"shardings": places})
+
+    def places_of_states(self, params: PyTree) -> States | None:
+        """The shardings of the optimizer's states, unless they simply follow their parameters."""
+        return self._state_shardings(params) if self.offloads else None
 
     def place(self, state: TrainState, fresh: Collection[str] = ()) -> TrainState:
         """A copy on the step's devices. The `fresh` fields are there already, and nobody else's."""

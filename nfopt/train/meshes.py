@@ -90,6 +90,9 @@ class OnMesh(OneDevice):
     def fresh_states(self, params: PyTree) -> States:
         return engine_of(self.body.opt).spec.fresh(placed=self._state_shardings(params))
 
+    def places_of_states(self, params: PyTree) -> States | None:
+        return self._state_shardings(params)
+
     def place(self, state: TrainState, fresh: Collection[str] = ()) -> TrainState:
         return self._put(state, self._shardings(state), fresh)
 

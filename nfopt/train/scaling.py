@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from nfopt.arrays.devices import first_number
 from nfopt.backend.norms import is_finite
 from nfopt.backend.scalars import settled
 from nfopt.errors import NfoptError, brief
@@ -47,8 +48,7 @@ def like(template: LossScale) -> Any:
     scale = template["scale"]
     if isinstance(scale, jax.ShapeDtypeStruct):
         return starting_from(_START)
-    own = scale.addressable_data(0) if isinstance(scale, jax.Array) else scale
-    return starting_from(float(np.ravel(own)[0]))
+    return starting_from(first_number(scale))
 
 
 def check_state(start: float | None, state: LossScale | None) -> None:

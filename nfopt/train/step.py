@@ -1,6 +1,6 @@
 """The train step that users hold: it makes a state, and checks and runs each call."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -9,10 +9,12 @@ import jax.numpy as jnp
 from nfopt.arrays import devices as device_axis
 from nfopt.arrays.dtypes import cast_like, maths_dtype, widen
 from nfopt.arrays.trees import RESERVED, Flat, PyTree, is_array, map_floats
+from nfopt.compat.nfnets_dtypes import is_narrow
 from nfopt.engine.state_spec import States
 from nfopt.errors import NfoptError, some
+from nfopt.optimizers import adopting
 from nfopt.optimizers.holder import engine_of
-from nfopt.train import batches, launch, scaling
+from nfopt.train import batches, carrying, launch, scaling
 from nfopt.train.body import TrainState
 from nfopt.train.shared import Mover, Shared, checked, explaining_aliases
 
@@ -86,6 +88,37 @@ class TrainStep:
         state = TrainState(params, model_state, states, rng, states[RESERVED]["count"], averaged)
         return self._launcher.abstract(self._with_scale(state))
 
+    def adopt(
+        self, state: TrainState, *, reset: str | Sequence[str] | None = None, count: Any = None
+    ) -> TrainState:
+        """A state for this step from that of another, which may have had any optimizer and devices.
+
+        It holds copies. The key, the number of calls, the loss scale and the moving average of the
+        model state all carry over. For a new head, first put its arrays in `state.params`.
+
+        Args:
+            reset: As for `opt.adopt`. The globs also restart the model state's moving average.
+            count: As for `opt.adopt`.
+        """
+        if not isinstance(state, TrainState):
+            raise NfoptError(
+                f"step.adopt takes a TrainState, got a {type(state).__name__}. For an optimizer's "
+                "states alone, call step.init(rng, params, opt_states=opt.adopt(params, states))."
+            )
+        _require_alive(state)
+        state, spec = carrying.without_axis(state), engine_of(self._body.opt).spec
+        self._check_variables(state.params, state.model_state)
+        has_average = spec.plan.wrapper("ema") is not None
+        paths = Flat.of(state.model_state).leaves if state.model_state is not None else ()
+        options = adopting.options(spec.plan, reset, count, paths)
+        options = options._replace(places=self._launcher.places_of_states(state.params))
+        averaged = carrying.averaged_model_state(state, options.reset) if has_average else None
+        state = state._replace(
+            opt_states=adopting.adopted(spec, state.params, state.opt_states, options),
+            ema_model_state=averaged,
+        )
+        return self._launcher.place(self._with_scale(state), ["opt_states"])
+
     def _with_stats(self, state: TrainState) -> TrainState:
         states = engine_of(self._body.opt).spec.with_own_stats(state.opt_states)
         return state._replace(opt_states=states)
@@ -128,7 +161,13 @@ class TrainStep:
                 f"A compiled step carries only arrays, and {some(odd)} is none. Split such leaves "
                 "off, as eqx.partition(model, eqx.is_array) does, and add them back in the loss."
             )
-        engine_of(self._body.opt).plan.select("parameter", Flat.of(params))
+        plan = engine_of(self._body.opt).plan
+        trained = plan.select("parameter", Flat.of(params))
+        if plan.model.promotes and any(map(is_narrow, trained.values())):
+            raise NfoptError(
+                "nfopt.nfnets promotes 16-bit params to float32, and a train step keeps their "
+                "dtype. Cast them to float32 and pass compute_dtype, or use nfopt's own class."
+            )
 
     def place(self, state: TrainState) -> TrainState:
         """A copy of a state that has no device axis, on the step's devices.
@@ -207,10 +246,14 @@ class TrainStep:
             raise NfoptError(
                 "The state must come from this step's init or place, or its last call."
             )
-        if device_axis.is_deleted(state.step):
-            raise NfoptError("This state was donated to an earlier step. Use the one it returned.")
+        _require_alive(state)
         batches.check_batch(batch, launcher.parts, self._body.micro_batches)
         engine_of(self._body.opt).arguments(None, overrides)  # Checks them before they are traced.
         scaling.check_state(self._body.starting_scale, state.loss_scale)
         shared = checked(shared, state, self._body.loss.taken_keywords)
         return shared and self._mover.moved(shared, launcher.destination(state), as_shapes=lower)
+
+
+def _require_alive(state: TrainState) -> None:
+    if device_axis.is_deleted(state.step):
+        raise NfoptError("This state was donated to an earlier step. Use the one it returned.")

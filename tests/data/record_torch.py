@@ -72,6 +72,27 @@ def record():
     return {"torch": torch.__version__, "params": start, "grads": gradients, "cases": cases}
 
 
+def record_states():
+    """Each run of `record` half-way: the weights and states, with a weight as PyTorch has it."""
+    import torch
+
+    problem, cases = record(), []
+    for (name, keywords), case in zip(CASES, problem["cases"], strict=True):
+        params = {key: torch.tensor(value.T.copy()) for key, value in problem["params"].items()}
+        optimizer = getattr(torch.optim, name)(params.values(), **keywords)
+        for grads in problem["grads"][: len(SCALES) // 2]:
+            for key, param in params.items():
+                param.grad = torch.tensor(grads[key].T.copy())
+            optimizer.step()
+        states = {key: optimizer.state[param] for key, param in params.items()}
+        cases += [case | {"params": params, "states": states}] * bool(states["w"])
+    return {
+        "torch": torch.__version__,
+        "grads": problem["grads"][len(SCALES) // 2 :],
+        "cases": cases,
+    }
+
+
 def record_sparse():
     import torch
 
@@ -143,6 +164,7 @@ def record_schedule_free():
 if __name__ == "__main__":
     files = {
         "torch.json": record,
+        "torch_states.json": record_states,
         "torch_sparse.json": record_sparse,
         "torch_muon.json": record_muon,
         "schedule_free.json": record_schedule_free,

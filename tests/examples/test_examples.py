@@ -132,15 +132,23 @@ def test_test_images_are_held_out_the_same_way_every_time(tmp_path):
 
 
 def test_a_folder_of_idx_files_keeps_its_own_test_part(tmp_path):
+    (tmp_path := tmp_path / "raw").mkdir()
     (pixels, labels), test = write_idx(tmp_path, 7, 3)
     data = images.load(tmp_path)
     assert (data.train.labels.tolist(), data.test.labels.tolist()) == ([*labels], [*test[1]])
     expected = (test[0] - pixels.mean()) / pixels.std()
     np.testing.assert_allclose(data.test.images[..., 0], expected, atol=1e-5)
 
+    for path in list(tmp_path.glob("train*")):  # as a browser leaves them
+        path.with_name(f"{path.name}.crdownload").write_bytes(b"")
+        path.rename(f"{path}.gz")
+    np.testing.assert_array_equal(images.load(tmp_path).train.images, data.train.images)
+    with pytest.raises(ValueError, match="Give the folder that has it"):
+        images.load(tmp_path.parent)
+
     for name, message in (
         ("t10k-labels-idx1-ubyte.gz", "cannot read"),
-        ("train-l*", "not a whole"),
+        ("train-l*.gz", "not a whole"),
     ):
         (file,) = tmp_path.glob(name)
         file.write_bytes(file.read_bytes()[:-1])

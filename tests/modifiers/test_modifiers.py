@@ -150,6 +150,18 @@ def test_what_cannot_work_is_named(config, message):
         nfopt.from_config({"w": START[0]}, {"lr": LR, **config})
 
 
+def test_a_decay_that_a_modifier_would_not_see_is_named():
+    params = START[:, 0]
+    opt = nfopt.from_config(params, {"opt": Momentum, "lr": LR, "hyperball": True})
+    with pytest.raises(nfopt.NfoptError, match="takes no weight_decay"):
+        opt.step(params, params, opt.states(), overrides={"weight_decay": 0.1})
+    with pytest.raises(nfopt.NfoptError, match="takes no weight_decay"):
+        jax.eval_shape(lambda x: nfopt.Lion(params, LR, weight_decay=x, hyperball=True), 0.1)
+    with pytest.warns(UserWarning, match="cautious_decay does nothing without weight_decay"):
+        nfopt.Muon(params, LR, cautious_decay=True)
+    assert nfopt.SAMSGD(params, LR, cautious=True).to_config()["cautious"] is True
+
+
 def test_a_rules_own_field_of_that_name_wins():
     class Own(Momentum):
         hyperball: float = 0.0

@@ -128,3 +128,24 @@ def test_schedule_free_averages_are_read_from_packed_narrow_and_stacked_states()
     assert not expected["c"].any()
     narrow = averaged(nfopt.Optimizer.pack, state_dtype="bfloat16", layouts={"*": "iso"})
     assert_close(narrow, expected, atol=0.02 * np.abs(expected["a"]).max())
+
+
+def test_schedule_frees_average_stays_float32_unless_it_is_named():
+    params = np.ones((2, 64), np.float32)
+    for given, expected in (("int8", "float32"), ({"average_offset": "bfloat16"}, "bfloat16")):
+        opt = nfopt.ScheduleFreeAdamW(params, state_dtype=given)
+        assert jax.eval_shape(opt.init, params)["average_offset"].dtype == expected
+
+
+def test_lars_does_not_take_sgds_momentum_which_has_no_rate_in_it():
+    params, opt = np.ones(2), nfopt.LARS(np.ones(2), 1.0)
+    old = {"step": np.int32(9), "momentum": np.ones(2), "_nfopt": {"count": np.int32(9)}}
+    assert not opt.adopt(params, old)["velocity"].any()
+
+
+@pytest.mark.parametrize("factored", [True, False])
+def test_adafactors_derivative_is_finite_at_a_row_of_zeros_in_float32(factored):
+    params = np.ones((4, 4), np.float32)
+    opt = nfopt.Adafactor(params, 0.1, factored=factored, **FACTORED)
+    by_grads = jax.jit(jax.grad(lambda g: jnp.sin(opt.step(params, g, opt.init(params))[0]).sum()))
+    assert np.isfinite(by_grads(np.arange(4, dtype=np.float32)[:, None] * params)).all()

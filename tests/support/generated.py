@@ -24,7 +24,7 @@ KEYWORDS = {
     "state_dtype": "Any",
     "rounding": "str",
     **dict.fromkeys(("cautious", "cautious_decay", "hyperball"), "bool"),
-    "groups": "Sequence[Mapping[str, Any]]",
+    "groups": "Sequence[Mapping[str, Any]] | Mapping[str, Mapping[str, Any]]",
     "lr_scales": "Mapping[str, Any]",
     "replicated": "bool",
     "layouts": "Mapping[str, str | None]",

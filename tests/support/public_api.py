@@ -64,6 +64,7 @@ def render():
         # Users get these two, and do not make them.
         lines.append(name if name in ("NfoptError", "TrainStep") else call(name, value))
         lines += members(name, value) if inspect.isclass(value) else []
+    lines += [f"nfnets.{name}" for name in sorted(nfopt.nfnets.__all__)]
     keys = {"top": (*TOP_KEYS, *WRAPPERS), "group": GROUP_KEYS, "both": ENGINE_KEYS}
     for level, names in {**keys, "sketch": declared(Sketch)}.items():
         lines += [f"config, {level}: {name}" for name in names]

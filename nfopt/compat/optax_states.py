@@ -1,0 +1,147 @@
+"""An optax optimizer's state, read as states that `adopt` takes."""
+
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from nfopt.arrays import boxes, devices
+from nfopt.arrays.trees import RESERVED, Flat, PyTree, key_name
+from nfopt.engine import adoption
+from nfopt.engine.state_spec import States, StateSpec
+from nfopt.errors import some
+from nfopt.plan.parts import Plan
+from nfopt.rules.adam import Adam
+from nfopt.rules.adamax import Adamax
+from nfopt.rules.lamb import LAMB
+from nfopt.rules.lion import Lion
+from nfopt.rules.sgd import SGD
+
+_ADAMS = {"mu": "exp_avg", "nu": "exp_avg_sq"}
+# By optax's class: the rules that can go on from it, with their buffer for each of its fields.
+_BUFFERS: dict[str, dict[type, dict[str, str]]] = {
+    "TraceState": {SGD: {"trace": "momentum"}},
+    "ScaleByAdamState": {Adam: _ADAMS, LAMB: _ADAMS, Adamax: {"mu": "exp_avg", "nu": "exp_inf"}},
+    "ScaleByLionState": {Lion: {"mu": "exp_avg"}},
+}
+# A checkpoint that is read without a template has dicts in place of those classes.
+_BY_FIELDS = {
+    frozenset({"trace"}): "TraceState",
+    frozenset({"count", "mu", "nu"}): "ScaleByAdamState",
+    frozenset({"count", "mu"}): "ScaleByLionState",
+}
+
+
+def is_optax_state(state: PyTree) -> bool:
+    def is_theirs(node: Any) -> bool:
+        return type(node).__module__.startswith("optax.") or _kind(node) in _BUFFERS
+
+    return any(map(is_theirs, jax.tree.leaves(state, is_theirs)))
+
+
+def _kind(node: Any) -> str | None:
+    if isinstance(node, Mapping):
+        return _BY_FIELDS.get(frozenset(node))
+    return type(node).__name__ if hasattr(node, "_fields") else None
+
+
+def _parts(node: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    """The fields of each class in `_BUFFERS`, and the other arrays, as in `EmaState.ema`."""
+    if (kind := _kind(node)) in _BUFFERS:
+        yield kind, node if isinstance(node, Mapping) else node._asdict()
+        return
+    for keys, child in jax.tree.leaves_with_path(node, lambda x: x is not node):
+        if not keys:
+            yield name, child
+        elif not kind and "." in name:  # a field's own tree, whose keys may be a parameter's
+            yield from _parts(child, name)
+        elif (key := key_name(keys[0])) in ("count", "hyperparams"):
+            yield key, child
+        else:
+            yield from _parts(child, f"{kind}.{key}" if kind else f"{name}/{key}".lstrip("/"))
+
+
+class OptaxState:
+    """What one optimizer can make of the state.
+
+    Attributes:
+        states: In nfopt's form, with any device axis that the state has.
+        remarks: A sentence for each thing that does not carry over.
+    """
+
+    def __init__(self, spec: StateSpec, state: PyTree, reset: Collection[str], count: Any) -> None:
+        parts, self._spec = list(_parts(boxes.unboxed(state))), spec
+        moments = [(kind, fields) for kind, fields in parts if kind in _BUFFERS]
+        counts = [x for name, x in parts if name == "count"]
+        counts += [fields["count"] for _, fields in moments if "count" in fields]
+        self._lead = jnp.shape(counts[0]) if counts else None
+        self._entries: dict[str, dict[str, Any]] = {}
+        self.remarks: list[str] = []
+        for kind, fields in moments:
+            if lost := self._take(kind, fields, reset):
+                self.remarks.append(
+                    f"No parameter here has buffers that fit {kind} at {some(lost)}: another path, "
+                    "shape, rule or storage starts afresh."
+                )
+        if others := {name for name, _ in parts} - {*_BUFFERS, "count", "hyperparams"}:
+            self.remarks.append(f"Nothing here takes {some(sorted(others), most=8)}.")
+
+        if counts:
+            total = jnp.max(jnp.stack(counts), axis=0)
+        else:
+            total = jnp.full(self._lead or (), 0 if count is None else count, jnp.int32)
+            if count is None and spec.plan.schedules:
+                self.remarks.append("It has no count, so the schedules start at 0. Pass count=.")
+        if count is None:
+            injected = (x.get("learning_rate") for name, x in parts if name == "hyperparams")
+            self.remarks += _other_rates(spec.plan, [x for x in injected if x is not None], total)
+        entries = {
+            path: {"step": total} | self._entries.get(path, {}) for path in spec.param_states
+        }
+        self.states: States = spec.join(entries, {}) | {RESERVED: {"count": total}}
+
+    def _take(self, kind: str, fields: Mapping[str, Any], reset: Collection[str]) -> list[str]:
+        """Gives each parameter its moments, and returns the paths of those that fit nowhere."""
+        plan, lost = self._spec.plan, []
+        whole = {plan.model.unboxed.get(path, path): path for path in plan.model.shapes}
+        arrays = {name: Flat.of(x).leaves for name, x in fields.items() if name != "count"}
+        for theirs, first in next(iter(arrays.values())).items():
+            if first is None or (path := whole.get(theirs)) in reset:
+                continue
+            if path is None or path in self._entries:
+                lost.append(theirs)
+            elif rule := plan.group_of[path].rule:  # A frozen parameter needs none.
+                names = next((x for own, x in _BUFFERS[kind].items() if issubclass(rule, own)), {})
+                entry = {ours: arrays[name][theirs] for name, ours in names.items()}
+                if entry and self._fits(path, entry):
+                    step = {"step": fields["count"]} if "count" in fields else {}
+                    self._entries[path] = entry | step
+                else:
+                    lost.append(theirs)
+        return lost
+
+    def _fits(self, path: str, entry: Mapping[str, Any]) -> bool:
+        """Whether the parameter would keep those buffers. Without a count, they show the axis."""
+        lead, shapes = self._lead, {name: jnp.shape(x) for name, x in entry.items()}
+        if lead is None:
+            first = next(iter(shapes.values()))
+            lead = first[: len(first) > self._spec.plan.trained[path].ndim]
+        one = {name: jax.ShapeDtypeStruct(x[len(lead) :], float) for name, x in shapes.items()}
+        if fits := bool(adoption.carried(self._spec, path, one | {"step": 0})):
+            self._lead = lead
+        return fits
+
+
+def _other_rates(plan: Plan, rates: list[Any], count: jax.Array) -> Iterator[str]:
+    """`inject_hyperparams` may hold a rate that was set during the run, as on a plateau."""
+    if not rates or (now := devices.first_number(count)) is None:
+        return
+    # optax keeps a schedule's value of the last update.
+    ours = [group.values(x, {}).get("lr") for group in plan.active for x in (max(now - 1, 0), now)]
+    for rate in map(devices.first_number, rates):
+        if rate is not None and not any(
+            x is not None and np.isclose(rate, x, 1e-3, 0) for x in ours
+        ):
+            yield f"Its learning_rate is {rate:g}, which no group has: rates are not carried over."

@@ -1,0 +1,98 @@
+"""`step.adopt` carries a whole state over, from and to every way of running."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+import nfopt
+from tests.support.train_models import (
+    RNG,
+    assert_close,
+    assert_same,
+    host,
+    make_batch,
+    mesh_of,
+    noisy,
+    start,
+    variables,
+)
+
+pytestmark = pytest.mark.skipif(jax.device_count() < 4, reason="needs 4 devices")
+MODES = {
+    "jit": dict,
+    "pmap": lambda: {"devices": 4},  # as many as the model's width
+    "zero": lambda: {"mesh": mesh_of("Explicit", data=2), "shard_states": True},
+    "fsdp, offload": lambda: {"mesh": mesh_of(data=4), "fsdp": True, "offload": True},
+    "offload": lambda: {"offload": True},
+}
+ALL = {"opt": "Adam", "lr": nfopt.CosineDecay(0, 0.1, 2), "ema": 0.5}
+HEAD_ONLY = ALL | {"groups": [{"match": "body/*", "frozen": True}]}
+
+
+def optimizer(config):
+    return nfopt.from_config(variables(noisy)[0], config)
+
+
+@functools.cache
+def first_stage(mode):
+    step, state = start(noisy, optimizer(HEAD_ONLY), loss_scale=8, **MODES[mode]())
+    for seed in range(2):
+        state, _ = step(state, make_batch(seed))
+    return state, on_host(step, state)
+
+
+def on_host(step, state):
+    state = step.gather(state)
+    return host(state._replace(rng=jax.random.key_data(state.rng)))
+
+
+@pytest.mark.parametrize(("first", "then"), [(a, b) for a in MODES for b in MODES])
+@pytest.mark.sampled(7)
+def test_unfreezing_keeps_all_else(first, then):
+    old, before = first_stage(first)
+    step = nfopt.make_train_step(noisy, optimizer(ALL), loss_scale=True, **MODES[then]())
+    head = {"w": np.ones((4, 1), np.float32), "b": np.ones(1, np.float32)}
+    head = jax.device_put(head)  # without any device axis
+    state = step.adopt(old._replace(params=old.params | {"head": head}), reset="head/*", count=0)
+
+    params = before.params | {"head": host(head)}
+    fresh = host(optimizer(ALL).adopt(params, {"_nfopt": {"count": np.int32(0)}}))
+    expected = before._replace(
+        params=params, opt_states=fresh | {"norm": before.opt_states["norm"]}
+    )
+    assert_same(on_host(step, state), expected)
+    if "mesh" in MODES[then]() or then == "pmap":
+        places = jax.tree.map(lambda x: x.sharding, (state, step.init(RNG, *variables(noisy))))
+        assert places[0] == places[1]
+    state, metrics = step(state, make_batch(2))
+    assert (metrics["lr/default"], metrics["loss_scale"]) == (pytest.approx(0.1), 8)
+    assert (on_host(step, state).params["body"]["w"] != params["body"]["w"]).all()
+    assert not any(x.is_deleted() for x in jax.tree.leaves((old, head)))
+
+
+def test_the_average_of_the_model_state_comes_goes_and_is_reset():
+    old, before = first_stage("jit")
+    step, plain = (nfopt.make_train_step(noisy, optimizer(ALL | {"ema": x})) for x in (0.5, None))
+    with pytest.warns(UserWarning, match="has ended") as caught:
+        without = plain.adopt(old)
+    assert (caught[0].filename, without.ema_model_state, without.loss_scale) == (
+        __file__,
+        None,
+        None,
+    )
+    assert_close(step.adopt(without, count=0).ema_model_state, before.model_state)
+    mean = "norm/~/mean_ema"
+    averaged = step.adopt(old, reset=f"{mean}/*", count=0).ema_model_state
+    assert_close(averaged, before.ema_model_state | {mean: before.model_state[mean]})
+
+
+def test_what_is_no_live_state_is_named():
+    step = nfopt.make_train_step(noisy, optimizer(ALL))
+    state = step.adopt(first_stage("jit")[0], count=0)
+    with pytest.raises(nfopt.NfoptError, match="takes a TrainState, got a dict"):
+        step.adopt(state.opt_states)
+    state.step.delete()
+    with pytest.raises(nfopt.NfoptError, match="was donated"):
+        step.adopt(state)
