@@ -110,6 +110,7 @@ GROUPS = {
     "lookahead": "default gains default gains default gains",
     "muon": "ends vectors hidden vectors ends vectors",
     "nfnet": "default gains default gains head_weights head_bias",
+    "resnet": "default gains default gains default gains",
     "sam": "default gains default gains default gains",
     "small": "default default default default default default",
 }
@@ -125,7 +126,8 @@ def adapted(name, model):
     globs = {"stem/*": stem, "*/embeddings": stem, "block_*": body, "block_0/*": body}
     globs |= {"head/*": head, "head/w": head[:-1] + "[wk]*", "head/b": head[:-1] + "b*"}
     config = YAML(typ="safe").load(ROOT / "configs" / f"{name}.yaml")
-    for group in config.get("groups", ()):
+    groups = config.get("groups", [])
+    for group in groups.values() if isinstance(groups, dict) else groups:
         if "match" in group:
             group["match"] = [globs[glob] for glob in np.atleast_1d(group["match"]).tolist()]
     return config | {
