@@ -3,28 +3,32 @@ theme: readthedocs
 strict: true
 validation: {anchors: warn, omitted_files: warn}
 nav:
-  - Getting started: index.md
-  - Optimizers: optimizers.md
-  - Choosing an optimizer: choosing.md
-  - Groups and Hybrid: groups.md
-  - Layouts: layouts.md
-  - Config reference: config.md
-  - The nfopt command: command.md
-  - Rules and schedules: rules.md
-  - Wrappers: wrappers.md
-  - The train step: train-step.md
-  - Watching a run: watching.md
-  - Devices: devices.md
-  - Sparse gradients and sketches: sparse.md
-  - Precision: precision.md
-  - Checkpoints: checkpoints.md
-  - Writing a rule: writing-a-rule.md
-  - Working with optax: optax.md
-  - Coming from NFNets, optax and PyTorch: migrating.md
-  - Examples: examples.md
-  - Performance: performance.md
-  - Architecture: architecture.md
-  - API reference: api.md
+  - Start:
+      - Getting started: index.md
+      - Examples: examples.md
+      - Choosing an optimizer: choosing.md
+  - Set up an optimizer:
+      - Optimizers: optimizers.md
+      - Groups and Hybrid: groups.md
+      - Layouts: layouts.md
+      - Configs: config.md
+  - Train:
+      - The train step: train-step.md
+      - Devices: devices.md
+      - Saving memory: memory.md
+      - Checkpoints: checkpoints.md
+      - Watching a run: watching.md
+  - Bring your own:
+      - Fine-tuning: fine-tuning.md
+      - Coming from other libraries: migrating.md
+      - Working with optax: optax.md
+      - Writing a rule: writing-a-rule.md
+  - Look up:
+      - Rules and schedules: rules.md
+      - Wrappers: wrappers.md
+      - Performance: performance.md
+      - Architecture: architecture.md
+      - API reference: api.md
 plugins:
   - search
   - mkdocstrings:

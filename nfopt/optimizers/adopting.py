@@ -45,7 +45,7 @@ def adopted(spec: StateSpec, params: PyTree, old: Any, options: Options) -> Stat
     return states
 
 
-def _in_our_form(spec: StateSpec, old: Any, options: Options) -> tuple[States, list[str]]:
+def _in_our_form(spec: StateSpec, old: Any, options: Options) -> tuple[Any, list[str]]:
     if isinstance(old, Mapping):
         states, remarks = (
             (old, []) if RESERVED in old else torch_states.read(spec, old, options.count)

@@ -13,8 +13,8 @@ import pytest
 
 import nfopt
 from nfopt.engine.state_spec import without_stats
-from tests.data import record_checkpoint as recorded, record_release as released
-from tests.support import resumed_runs
+from tests.data import record_checkpoint as recorded, record_release as released, record_release_0_2
+from tests.support import recordings, resumed_runs
 from tests.support.checkpoint_states import assert_identical, saved
 from tests.support.paths import ROOT
 from tests.support.reference import assert_close
@@ -157,3 +157,20 @@ def test_every_rule_and_storage_of_release_0_1_still_resumes(tmp_path):
         jax.tree.map(np.float32, expected, is_leaf=lambda x: isinstance(x, list)),
         atol=1e-5,
     )
+
+
+def test_all_that_is_new_in_release_0_2_still_resumes(tmp_path):
+    run = record_release_0_2
+    opt = nfopt.from_config(run.PARAMS, run.CONFIG)
+    like = run.first(opt)._replace(loss_scale=jax.tree.map(np.zeros_like, run.LOSS_SCALE))
+    checkpoints = nfopt.Checkpoints(shutil.copytree(run.FOLDER, tmp_path / "run"), opt)
+    saved = checkpoints.restore({"model": like, "loader": None})
+    assert (saved["loader"], saved["model"].loss_scale) == (run.LOADER, run.LOSS_SCALE)
+    states = {}
+    with np.load(run.STATES) as arrays:
+        for path, array in arrays.items():
+            *keys, name = path.split("/")
+            functools.reduce(lambda node, key: node.setdefault(key, {}), keys, states)[name] = array
+    expected = recordings.arrays(json.loads(run.EXPECTED.read_text()), "float32")
+    for state in (saved["model"], saved["model"]._replace(opt_states=states)):
+        assert_close(released.train(opt, state, released.ENDS_AT).params, expected, atol=1e-5)

@@ -18,11 +18,11 @@ SHAPES = {
 }
 
 
-def arrays(seed):
+def arrays(seed, shapes=SHAPES):
     """Irregular numbers that no library's generator decides."""
     return {
         name: np.sin((np.arange(np.prod(shape)) + seed) ** 2).reshape(shape).astype(np.float32)
-        for name, shape in SHAPES.items()
+        for name, shape in shapes.items()
     }
 
 
@@ -36,8 +36,9 @@ def first(opt):
 
 def train(opt, state, until):
     params, states = state.params, state.opt_states
+    shapes = {name: x.shape for name, x in params.items()}
     for step in range(int(state.step), until):
-        grads = arrays(10 * step + 2)
+        grads = arrays(10 * step + 2, shapes)
         params, states = opt.step(params, grads, states, grad_fn=lambda _, grads=grads: grads)
     return nfopt.TrainState(params, None, states, None, until)
 
