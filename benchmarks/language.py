@@ -8,7 +8,6 @@ import argparse
 import functools
 import sys
 import time
-import zlib
 from pathlib import Path
 from typing import Any
 
@@ -47,13 +46,13 @@ class Task:
     """The model and the text that all recipes share, and their finished runs."""
 
     def __init__(self, args: argparse.Namespace) -> None:
-        self.corpus, self.saved = text.load(args.train, args.valid), saved.Saved(args.results)
+        self.corpus = text.load(args.train, args.valid)
+        words = saved.fingerprint(*self.corpus[:2])
+        self.saved = saved.Saved(args.results, size=args.size, text=words)
         self.steps, self.seeds = args.steps, args.seeds
         loss = functools.partial(transformer.loss, scanned=False, size=SIZES[args.size])
         self.model = hk.transform(loss)
         self.init = jax.jit(lambda seed: transformer.init_params(jax.random.key(seed), self.model))
-        words = np.concatenate(self.corpus[:2]).tobytes()
-        self.identity = {"size": args.size, "text": zlib.crc32(words)}
 
 
 class Trainer:
@@ -98,7 +97,7 @@ class Trainer:
             return {"seconds": round(seconds, 2), **{k: round(x, 5) for k, x in losses.items()}}
 
         run = {"config": self.config, "seed": seed, "rate": rate, "steps": steps}
-        return self.task.saved.result(self.task.identity | run, compute)
+        return self.task.saved.result(run, compute)
 
     def tuned(self) -> tuple[float, float]:
         """The best rate for a full run, and its loss on the text that chose it."""

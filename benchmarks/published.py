@@ -90,7 +90,8 @@ def main(argv: list[str] | None = None) -> None:
     saved.add_option(parser)
     args = parser.parse_args(argv)
     try:
-        data, runs = idx.read_folder(args.folder), saved.Saved(args.results)
+        data = idx.read_folder(args.folder)
+        runs = saved.Saved(args.results, labels=saved.fingerprint(*(x[1] for x in data)))
     except ValueError as error:
         sys.exit(f"error: {error}")
     epochs = [epoch for epoch in (1, 5, 10) if epoch <= args.epochs]

@@ -125,7 +125,8 @@ def main(argv: list[str] | None = None) -> None:
     saved.add_option(parser)
     args = parser.parse_args(argv)
     try:
-        data, runs = load(args.folder), saved.Saved(args.results)
+        data = load(args.folder)
+        runs = saved.Saved(args.results, labels=saved.fingerprint(*(x[1] for x in data)))
     except ValueError as error:
         sys.exit(f"error: {error}")
 

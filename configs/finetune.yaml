@@ -1,6 +1,7 @@
 # Fine-tuning: the stem is frozen, and the rate halves with each block below the classifier.
 # Gains and biases have no weight decay.
 # examples/train.py starts from random weights, so there the stem stays a random filter bank.
+# examples/finetune.py, which has real weights, takes resnet.yaml.
 opt: AdamW
 lr:
   schedule: WarmupStableDecay

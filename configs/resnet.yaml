@@ -17,4 +17,4 @@ lr_scales:
   "layer1_*": 0.41
   "conv1/*": 0.33
   "bn1/*": 0.33
-ema: {decay: 0.95, warmup: true}
+ema: 0.9

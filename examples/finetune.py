@@ -95,7 +95,7 @@ def finetune(args: argparse.Namespace) -> None:
     opt = nfopt.from_config(params, args.config)  # Built first, so that a slip shows at once.
     groups = {"head": {"match": "head/*"}, "body": {"frozen": True}}
     head_opt = nfopt.AdamW(params, nfopt.CosineDecay(0, 0.03, args.head_steps), groups=groups)
-    step = nfopt.make_train_step(loss_fn, nfopt.EMA(head_opt, 0.95, warmup=True))
+    step = nfopt.make_train_step(loss_fn, nfopt.EMA(head_opt, 0.9))
     state = step.init(jax.random.key(args.seed), params, model_state)
     state = train(step, state, stream, args.head_steps)
     print(f"test accuracy, with a new head: {accuracy(step.eval_variables(state)):.3f}", flush=True)

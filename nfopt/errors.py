@@ -80,9 +80,11 @@ _OTHER_NAMES = {
     "groups": "param_groups",
     "frozen": "freeze",
     "match": "pattern",
-    "clip_norm": "max_grad_norm gradient_clipping gradient_clipping_threshold gradient_clip_val "
-    "grad_clip grad_clip_norm",
-    "accumulate": "gradient_accumulation_steps accumulate_grad_batches grad_accum_steps",
+    **dict.fromkeys(
+        ("clip_norm", "max_norm"),
+        "max_grad_norm gradient_clipping gradient_clipping_threshold gradient_clip_val grad_clip",
+    ),
+    **dict.fromkeys(("accumulate", "k"), "gradient_accumulation_steps accumulate_grad_batches"),
     "warmup_steps": "warmup warmup_steps num_warmup_steps",
 }
 # Where a key goes, if that may not be where it was given.

@@ -239,7 +239,9 @@ def check_all(cls: type, given: Hypers, other_keys: Collection[str] = ()) -> dic
     for name, value in given.items():
         with located("", name):
             if name not in known:
-                hint = suggest_key(name, [*known, *other_keys])
+                hint = (
+                    suggest_key(name, [*known, *other_keys]) if other_keys else suggest(name, known)
+                )
                 raise NfoptError(
                     f"Unknown key {brief(name)} (set to {brief(value)}) for {cls.__name__}. {hint}"
                 )

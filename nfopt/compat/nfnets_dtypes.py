@@ -67,7 +67,8 @@ def doubt(paths: list[str], grads: Mapping[str, Any]) -> str | None:
         return (
             f"The params at {some(found)} have 16 bits and float32 gradients. nfopt keeps them in "
             "16 bits, where NFNets' optimizers would promote them to float32. For that, write "
-            "`from nfopt import nfnets as optim`. To keep 16 bits, pass rounding='compensated'."
+            "`from nfopt import nfnets as optim`. To keep 16 bits, give those groups "
+            "rounding='compensated'."
         )
     return None
 

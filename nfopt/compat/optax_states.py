@@ -9,9 +9,10 @@ import numpy as np
 
 from nfopt.arrays import boxes, devices
 from nfopt.arrays.trees import RESERVED, Flat, PyTree, key_name
+from nfopt.compat.torch_states import NO_COUNT
 from nfopt.engine import adoption
 from nfopt.engine.state_spec import States, StateSpec
-from nfopt.errors import some
+from nfopt.errors import our_names, some
 from nfopt.plan.parts import Plan
 from nfopt.rules.adam import Adam
 from nfopt.rules.adamax import Adamax
@@ -28,6 +29,7 @@ _BUFFERS: dict[str, dict[type, dict[str, str]]] = {
 }
 # A checkpoint that is read without a template has dicts in place of those classes.
 _BY_FIELDS = {
+    frozenset({"count"}): "ScaleByScheduleState",
     frozenset({"trace"}): "TraceState",
     frozenset({"count", "mu", "nu"}): "ScaleByAdamState",
     frozenset({"count", "mu"}): "ScaleByLionState",
@@ -36,7 +38,7 @@ _BY_FIELDS = {
 
 def is_optax_state(state: PyTree) -> bool:
     def is_theirs(node: Any) -> bool:
-        return type(node).__module__.startswith("optax.") or _kind(node) in _BUFFERS
+        return type(node).__module__.startswith("optax.") or _kind(node) in _BY_FIELDS.values()
 
     return any(map(is_theirs, jax.tree.leaves(state, is_theirs)))
 
@@ -52,9 +54,13 @@ def _parts(node: Any, name: str = "") -> Iterator[tuple[str, Any]]:
     if (kind := _kind(node)) in _BUFFERS:
         yield kind, node if isinstance(node, Mapping) else node._asdict()
         return
-    for keys, child in jax.tree.leaves_with_path(node, lambda x: x is not node):
+    children = jax.tree.leaves_with_path(node, lambda x: x is not node)
+    last_in_chain = str(len(children) - 1) if len(children) > 1 else None
+    for keys, child in children:
         if not keys:
             yield name, child
+        elif _kind(child) == "TraceState" and key_name(keys[0]) == last_in_chain:
+            yield "a TraceState after the rate", child  # as in optax.lars
         elif not kind and "." in name:  # a field's own tree, whose keys may be a parameter's
             yield from _parts(child, name)
         elif (key := key_name(keys[0])) in ("count", "hyperparams"):
@@ -93,10 +99,10 @@ class OptaxState:
         else:
             total = jnp.full(self._lead or (), 0 if count is None else count, jnp.int32)
             if count is None and spec.plan.schedules:
-                self.remarks.append("It has no count, so the schedules start at 0. Pass count=.")
-        if count is None:
-            injected = (x.get("learning_rate") for name, x in parts if name == "hyperparams")
-            self.remarks += _other_rates(spec.plan, [x for x in injected if x is not None], total)
+                self.remarks.append(NO_COUNT)
+        for name, injected in parts if count is None else ():
+            if name == "hyperparams":
+                self.remarks += _other_values(spec.plan, injected, total)
         entries = {
             path: {"step": total} | self._entries.get(path, {}) for path in spec.param_states
         }
@@ -105,10 +111,9 @@ class OptaxState:
     def _take(self, kind: str, fields: Mapping[str, Any], reset: Collection[str]) -> list[str]:
         """Gives each parameter its moments, and returns the paths of those that fit nowhere."""
         plan, lost = self._spec.plan, []
-        whole = {plan.model.unboxed.get(path, path): path for path in plan.model.shapes}
         arrays = {name: Flat.of(x).leaves for name, x in fields.items() if name != "count"}
         for theirs, first in next(iter(arrays.values())).items():
-            if first is None or (path := whole.get(theirs)) in reset:
+            if first is None or (path := plan.model.whole_paths.get(theirs)) in reset:
                 continue
             if path is None or path in self._entries:
                 lost.append(theirs)
@@ -122,26 +127,28 @@ class OptaxState:
                     lost.append(theirs)
         return lost
 
-    def _fits(self, path: str, entry: Mapping[str, Any]) -> bool:
+    def _fits(self, path: str, entry: dict[str, Any]) -> bool:
         """Whether the parameter would keep those buffers. Without a count, they show the axis."""
-        lead, shapes = self._lead, {name: jnp.shape(x) for name, x in entry.items()}
-        if lead is None:
-            first = next(iter(shapes.values()))
-            lead = first[: len(first) > self._spec.plan.trained[path].ndim]
-        one = {name: jax.ShapeDtypeStruct(x[len(lead) :], float) for name, x in shapes.items()}
-        if fits := bool(adoption.carried(self._spec, path, one | {"step": 0})):
+        shape = jnp.shape(next(iter(entry.values())))
+        seen = shape[: len(shape) > self._spec.plan.trained[path].ndim]
+        lead = seen if self._lead is None else self._lead
+        if fits := adoption.fits(self._spec, path, entry, lead):
             self._lead = lead
         return fits
 
 
-def _other_rates(plan: Plan, rates: list[Any], count: jax.Array) -> Iterator[str]:
-    """`inject_hyperparams` may hold a rate that was set during the run, as on a plateau."""
-    if not rates or (now := devices.first_number(count)) is None:
+def _other_values(plan: Plan, injected: Mapping[str, Any], count: jax.Array) -> Iterator[str]:
+    """`inject_hyperparams` may hold a value that was set during the run, as on a plateau."""
+    if (now := devices.first_number(count)) is None:
         return
     # optax keeps a schedule's value of the last update.
-    ours = [group.values(x, {}).get("lr") for group in plan.active for x in (max(now - 1, 0), now)]
-    for rate in map(devices.first_number, rates):
-        if rate is not None and not any(
-            x is not None and np.isclose(rate, x, 1e-3, 0) for x in ours
+    levels = [group.values(x, {}) for group in plan.active for x in (max(now - 1, 0), now)]
+    for name, value in zip(injected, map(devices.first_number, injected.values()), strict=True):
+        key = next(iter(our_names(name)), name)
+        ours = [level[key] or 0 for level in levels if key in level]
+        if (
+            ours
+            and value is not None
+            and not np.isclose(value, np.array(ours, float), 1e-4, 0).any()
         ):
-            yield f"Its learning_rate is {rate:g}, which no group has: rates are not carried over."
+            yield f"Its {name} is {value:g}, which no group has: set {key} yourself."

@@ -1,42 +1,79 @@
-"""PyTorch's per-parameter state, nested like the params, read as states that `adopt` takes."""
+"""PyTorch's per-parameter state, nested like the params, read as states that `adopt` takes.
 
+NFNets' states are of that form too. Both name their buffers as nfopt does, but for the momentum of
+PyTorch's SGD.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
-from nfopt.arrays.trees import RESERVED, is_array, nest
+from nfopt.arrays.trees import is_array, nest
 from nfopt.compat.nfnets_states import upgrade_states
-from nfopt.engine.state_spec import StateSpec
-from nfopt.errors import some
+from nfopt.engine import adoption
+from nfopt.engine.state_spec import States, StateSpec, device_axis
+from nfopt.errors import NfoptError, some
+from nfopt.plan.parts import Plan
 from nfopt.rules.sgd import SGD
 
+NO_COUNT = "It has no count, so the schedules start at 0. Pass count=."
 
-def read(spec: StateSpec, states: Any, count: Any) -> tuple[Any, list[str]]:
-    """The states in our form, and a sentence for each likely slip. Others are unchanged.
 
-    PyTorch and NFNets name their buffers as nfopt does, but for the momentum of PyTorch's SGD.
-    """
-    plan, entries, remarks, swapped, has_count = spec.plan, {}, [], [], False
-    for path, param in plan.trained.items():
-        entry = {name: x for name, x in spec.state_in(states, path).items() if x is not None}
-        if not entry.keys() & {"step", "momentum_buffer"}:
-            continue
-        has_count = has_count or "step" in entry
+def entries_of(node: Any, keys: tuple[str, ...] = ()) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    """Each parameter's state, with its path."""
+    if isinstance(node, Mapping):
+        if any(not isinstance(node.get(x, {}), Mapping) for x in ("step", "momentum_buffer")):
+            yield "/".join(keys), node
+        else:
+            for key, child in node.items():
+                yield from entries_of(child, (*keys, str(key)))
+
+
+def read(spec: StateSpec, states: Any, options: adoption.Options) -> tuple[States, list[str]]:
+    """The states in our form, and a sentence for each thing that does not carry over."""
+    if "param_groups" in states:
+        raise NfoptError(
+            "This is PyTorch's state_dict, which numbers the parameters. Nest the values of its "
+            "'state' like the params, each under its parameter's keys."
+        )
+    plan, given = spec.plan, dict(entries_of(states))
+    ours = {plan.model.whole_paths.get(path, path): entry for path, entry in given.items()}
+    entries = {path: _renamed(plan, path, entry) for path, entry in ours.items()}
+    keys = {path: plan.model.keys.get(path, (path,)) for path in entries}
+    converted = upgrade_states(spec, nest((keys[path], x) for path, x in entries.items()))
+
+    def is_lost(path: str) -> bool:
+        """Frozen and reset parameters need no state, and one of another size is plainly new."""
+        if path not in plan.trained or path in options.reset:
+            return path not in plan.model.shapes
+        lead, entry = device_axis(converted), spec.state_in(converted, path)
+        sizes = {x.size for name, x in entry.items() if name != "step" and is_array(x)}
+        is_new = sizes and math.prod(lead) * plan.trained[path].size not in sizes
+        return not (is_new or adoption.fits(spec, path, entry, lead))
+
+    remarks = []
+    if lost := list(filter(is_lost, entries)):
+        remarks.append(
+            f"No parameter here has buffers that fit those at {some(lost)}: another path, rule or "
+            "storage starts afresh. Rename and transpose them as you did the weights."
+        )
+    if options.count is None and plan.schedules and not any("step" in x for x in given.values()):
+        remarks.append(NO_COUNT)
+    return converted, remarks
+
+
+def _renamed(plan: Plan, path: str, entry: Mapping[str, Any]) -> dict[str, Any]:
+    """As NFNets has it: arrays, with a float `step`."""
+    entry = {"step": 0} | {name: x for name, x in entry.items() if x is not None}
+    entry = jax.tree.map(lambda x: x if is_array(x) else np.asarray(x), entry)
+    if path in plan.trained:
         if "momentum_buffer" in entry and issubclass(plan.group_of[path].rule or object, SGD):
             entry["momentum"] = entry.pop("momentum_buffer")
-        entry = jax.tree.map(lambda x: x if is_array(x) else np.asarray(x), entry)
-        entry["step"] = entry.get("step", np.array(0)).astype(np.float32)
-        shapes = [x.shape for x in jax.tree.leaves(entry)]
-        if any(x != param.shape and sorted(x) == sorted(param.shape) for x in shapes):
-            swapped.append(path)
-        entries[plan.model.keys[path]] = entry
-    if swapped:
-        remarks.append(
-            f"The buffers of {some(swapped)} have their axes in another order, and start afresh. "
-            "Transpose them as you did the weights."
-        )
-    if entries and not has_count and count is None and plan.schedules:
-        remarks.append("It has no count, so the schedules start at 0. Pass count=.")
-    converted = upgrade_states(spec, nest(entries.items()) if entries else states)
-    return (converted, remarks) if entries or RESERVED in converted else (states, [])
+        shape = plan.trained[path].shape
+        for name, x in entry.items():  # Haiku gives BatchNorm's (C,) the shape (1, 1, 1, C).
+            if name != "step" and is_array(x) and x.shape == (math.prod(shape),) == shape[-1:]:
+                entry[name] = x.reshape(shape)
+    return entry | {"step": entry["step"].astype(np.float32)}

@@ -76,7 +76,7 @@ def _adopt(
     """States that fit `spec`, with all of `old` that still fits."""
     old = without_stats(old)
     found = {
-        path: {} if path in options.reset else carried(spec, path, spec.state_in(old, path))
+        path: {} if path in options.reset else _carried(spec, path, spec.state_in(old, path))
         for path in spec.param_states
     }
     old_shared = {n: x for n, x in old[RESERVED].items() if _fits(x, spec.shared.get(n))}
@@ -87,6 +87,9 @@ def _adopt(
         ):
             old_shared.pop(group_rules.shared_key(group), None)
             found.update({path: {} for path in group.paths})
+    if not all(found.values()):
+        stale = {name for wrapper in spec.plan.wrappers for name in wrapper.cls.history}
+        old_shared = {name: x for name, x in old_shared.items() if name not in stale}
     kept = {path: state for path, state in found.items() if state}
 
     places = options.places
@@ -107,7 +110,13 @@ def _adopt(
     return jax.tree.map(_placed, spec.join(param_states, shared), spec.tree, places)
 
 
-def carried(spec: StateSpec, path: str, old: ParamState) -> ParamState:
+def fits(spec: StateSpec, path: str, old: ParamState, lead: tuple[int, ...]) -> bool:
+    """Whether the parameter would keep that state, whose buffers have the leading axes `lead`."""
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(jnp.shape(x)[len(lead) :], float), old)
+    return bool(_carried(spec, path, shapes | {"step": 0}))
+
+
+def _carried(spec: StateSpec, path: str, old: ParamState) -> ParamState:
     """What a parameter keeps of its old state: nothing, unless all its rule's buffers fit."""
     shapes, compensation = spec.param_states[path], (COMPENSATION, COMPENSATION + SCALE)
     in_use = {name for wrapper in spec.plan.wrappers for name in wrapper.cls.buffers}

@@ -17,12 +17,14 @@ from nfopt.engine.state_spec import States, StateSpec
 from nfopt.errors import NfoptError, brief, some
 from nfopt.hypers import Hyper
 from nfopt.plan import selectors
+from nfopt.plan.containers import plain_argument
 from nfopt.plan.parts import Plan
 from nfopt.schedules import has_ended
 
 
 def options(plan: Plan, reset: Any, count: Any, other_paths: Collection[str] = ()) -> Options:
     """The arguments, checked. `reset` may pick `other_paths` as well as parameters."""
+    reset, count = plain_argument((reset, count))
     if count is not None:
         Hyper(within=f"[0, {LAST}]").check_number("count", count)
         if not jnp.issubdtype(jnp.result_type(count), jnp.integer):
@@ -46,12 +48,10 @@ def adopted(spec: StateSpec, params: PyTree, old: Any, options: Options) -> Stat
 
 
 def _in_our_form(spec: StateSpec, old: Any, options: Options) -> tuple[Any, list[str]]:
-    if isinstance(old, Mapping):
-        states, remarks = (
-            (old, []) if RESERVED in old else torch_states.read(spec, old, options.count)
-        )
-        if RESERVED in states:
-            return states, remarks
+    if isinstance(old, Mapping) and RESERVED in old:
+        return old, []
+    if any(torch_states.entries_of(old)):
+        return torch_states.read(spec, old, options)
     if optax_states.is_optax_state(old):
         found = optax_states.OptaxState(spec, old, options.reset, options.count)
         return found.states, found.remarks
@@ -81,7 +81,7 @@ def _warn_of_ended_schedules(plan: Plan, count: int) -> None:
     if ended := [name for name, schedule in plan.schedules.items() if id(schedule) in over]:
         warnings.warn(
             f"The old states have made {count:,} updates, by which the schedule of {some(ended)} "
-            f"has ended. Pass count=0 to adopt to start it again, or count={count} to go on from "
-            "there.",
+            "has ended. To start it again, pass count=0 to opt.adopt or step.adopt. To go on "
+            f"without this warning, pass count={count}.",
             stacklevel=4,
         )

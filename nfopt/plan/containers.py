@@ -70,10 +70,12 @@ def listed_groups(groups: Any) -> Any:
     listed = UnorderedGroups() if isinstance(groups, Unordered) else []
     for name, group in zip(groups, map(opened, groups.values()), strict=True):
         if not isinstance(group, Mapping):
+            fix = "Start each group with a dash, or indent its keys under a name."
+            if group is None:
+                fix = f"To do without it, remove its key, as with Hydra's ~groups.{name}."
             raise NfoptError(
                 f"groups must be a list of mappings, or a mapping from names to them, and "
-                f"{brief(name)} holds {brief(group)}. Start each group with a dash, or indent its "
-                "keys under a name.",
+                f"{brief(name)} holds {brief(group)}. {fix}",
                 keys=("groups", name),
             )
         own = next((key for key in group if str(key).lower() == "name"), "name")

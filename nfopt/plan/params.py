@@ -1,6 +1,7 @@
 """What an optimizer remembers of the params, and its checks on those that come later."""
 
 import dataclasses
+import functools
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -31,6 +32,11 @@ class Model:
     unboxed: Mapping[str, str] = field(default_factory=dict)  # paths without a box's suffix
     specs: Mapping[str, Any] = field(default_factory=dict)  # the shardings that boxes ask for
     promotes: bool = False  # whether a step makes 16-bit params float32, as in `nfopt.nfnets`
+
+    @functools.cached_property
+    def whole_paths(self) -> dict[str, str]:
+        """Each parameter's path, by that path with or without its box's suffix."""
+        return {short: x for x, short in self.unboxed.items()} | {x: x for x in self.shapes}
 
 
 def group_name(group: Mapping[str, Any], index: int) -> Any:

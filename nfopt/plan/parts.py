@@ -193,8 +193,7 @@ class Plan:
 
     def find(self, path: str) -> str:
         """The whole path of a parameter, which may be given without its box's suffix."""
-        boxed = {short: whole for whole, short in self.model.unboxed.items()}
-        if (found := boxed.get(path, path)) not in self.group_of:
+        if (found := self.model.whole_paths.get(path)) is None:
             raise NfoptError(f"No parameter has the path {path!r}. {nearest(path, self.group_of)}")
         return found
 

@@ -16,7 +16,7 @@ from nfopt.arrays.trees import RESERVED, Flat, PyTree, map_floats
 from nfopt.backend.branches import Gate, both, select, shielded, usually
 from nfopt.backend.norms import is_finite
 from nfopt.engine import stack
-from nfopt.engine.state_spec import States
+from nfopt.engine.state_spec import States, StateSpec
 from nfopt.errors import NfoptError, some
 from nfopt.optimizers.base import Optimizer
 from nfopt.optimizers.holder import engine_of
@@ -92,7 +92,7 @@ class PureStep:
         averaged = state.ema_model_state
         if averaged is not None and (wrapper := engine.plan.wrapper("ema")):
             ema = stack.bind(wrapper, engine.arguments(before["count"], overrides), None, None)
-            count = before["count"]
+            count = _most_updates(engine.spec, state.opt_states) if ema.warmup else None
             moved = map_floats(lambda x, e: ema.average(e, x, count), model_state, averaged)
             updated = (after["count"] > before["count"]) | (counts & (before["count"] == LAST))
             averaged = _choose(updated, moved, averaged)
@@ -168,6 +168,12 @@ class PureStep:
         if self.share_perturbation:
             return with_sam(lambda at: average(lambda key, batch: objective(at, key, batch)))
         return average(lambda key, batch: with_sam(lambda at: objective(at, key, batch)))
+
+
+def _most_updates(spec: StateSpec, states: States) -> jax.Array:
+    """Of any parameter. Their averages warm up by these counts, which `adopt`'s `count` leaves."""
+    counts = [jnp.ravel(state["step"]) for state in spec.split(states)[0].values()]
+    return jnp.max(jnp.concatenate(counts)) if counts else states[RESERVED]["count"]
 
 
 def _with_skip(states: States, is_bad: jax.Array) -> States:

@@ -5,21 +5,38 @@ from collections.abc import Collection
 import jax
 import jax.numpy as jnp
 
-from nfopt.arrays import devices
+from nfopt.arrays import checksums, devices
 from nfopt.arrays.dtypes import widen
 from nfopt.arrays.trees import Flat, PyTree, is_array, map_floats
+from nfopt.errors import NfoptError
+from nfopt.plan.params import Model
 from nfopt.train.body import TrainState
 
 
-def without_axis(state: TrainState) -> TrainState:
+def without_axis(state: TrainState, model: Model) -> TrainState:
     """Without pmap's device axis, which arrays that were put in later, as a new head, may lack."""
-    lead, on_devices = jnp.shape(state.step), devices.is_pmaps(state.step)
+    if not (lead := jnp.shape(state.step)):
+        return state
+    params, on_devices = Flat.of(state.params), devices.is_pmaps(state.step)
+    longer = {
+        p: x
+        for p, x in params.leaves.items()
+        if p not in model.shapes or jnp.ndim(x) > model.shapes[p].ndim
+    }
 
-    def one(leaf: jax.Array) -> jax.Array:
-        fits = is_array(leaf) and leaf.shape[:1] == lead
-        return devices.gather(leaf) if fits and (devices.is_pmaps(leaf) or not on_devices) else leaf
+    def has_axis(leaf: jax.Array) -> bool:
+        return (
+            is_array(leaf) and leaf.shape[:1] == lead and (devices.is_pmaps(leaf) or not on_devices)
+        )
 
-    return jax.tree.map(one, state) if lead else state
+    if not all(checksums.same_rows(x) for x in longer.values() if has_axis(x)):
+        raise NfoptError(
+            f"The state holds {lead[0]} runs that differ along a leading axis, and a step takes "
+            "one. Pick it first, as with jax.tree.map(lambda x: x[0], state)."
+        )
+    rest = longer, state._replace(params=None)
+    longer, state = jax.tree.map(lambda x: devices.gather(x) if has_axis(x) else x, rest)
+    return state._replace(params=params.rebuild(longer))
 
 
 def averaged_model_state(state: TrainState, reset: Collection[str]) -> PyTree:

@@ -106,7 +106,8 @@ class TrainStep:
                 "states alone, call step.init(rng, params, opt_states=opt.adopt(params, states))."
             )
         _require_alive(state)
-        state, spec = carrying.without_axis(state), engine_of(self._body.opt).spec
+        spec = engine_of(self._body.opt).spec
+        state = carrying.without_axis(state, spec.plan.model)
         self._check_variables(state.params, state.model_state)
         has_average = spec.plan.wrapper("ema") is not None
         paths = Flat.of(state.model_state).leaves if state.model_state is not None else ()

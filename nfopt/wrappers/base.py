@@ -44,6 +44,7 @@ class Wrapper(abc.ABC):
         order: Where a config puts it: the lower, the further out.
         buffers: The names that it adds to each parameter's state.
         scalars: Those of them that are one number, whatever the parameter's shape.
+        history: Its whole-tree values that no longer hold once `adopt` starts a parameter afresh.
         keywords: The keywords of `step` that it reads.
         needs: For a number that does nothing while a flag is off, that flag.
         per_group: Whether groups can have their own values.
@@ -57,6 +58,7 @@ class Wrapper(abc.ABC):
     order: ClassVar[int]
     buffers: ClassVar[tuple[str, ...]] = ()
     scalars: ClassVar[tuple[str, ...]] = ()
+    history: ClassVar[tuple[str, ...]] = ()
     keywords: ClassVar[tuple[str, ...]] = ()
     needs: ClassVar[Mapping[str, str]] = {}
     per_group: ClassVar[bool] = False

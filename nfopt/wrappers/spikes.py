@@ -53,6 +53,7 @@ class SkipSpikes(Wrapper):
 
     key = "skip_spikes"
     order = 35
+    history = ("recent_norms", "spikes_in_a_row")
 
     @classmethod
     def check_call(cls, keywords: Mapping[str, Any], outer: Sequence[type[Wrapper]]) -> None:

@@ -72,8 +72,7 @@ def test_the_next_steps_equal_optaxs(name):
     opt = nfopt.from_config(params, {"lr": 0.1, **config})
     states = opt.adopt(params, state)
     assert_close(finished(opt, params, states), expected)
-    if name != "sgd":  # whose dict is only a count
-        assert_same(opt.adopt(params, serialization.to_state_dict(state)), states)
+    assert_same(opt.adopt(params, serialization.to_state_dict(state)), states)
 
 
 @pytest.mark.parametrize("name", ["momentum", "partition"])
@@ -123,6 +122,8 @@ def test_every_frameworks_moments_find_their_parameters(make):
         (optax.sgd(0.1, 0.9), {"opt": "Muon"}, "fit TraceState"),
         (optax.sgd(0.1), {"opt": "SGD", "lr": RATE}, "no count, so the schedules start at 0"),
         (optax.inject_hyperparams(optax.adam)(0.025), {}, "Its learning_rate is 0.025"),
+        (optax.inject_hyperparams(optax.adam)(0.1, b2=0.9999), {}, "Its b2 is 0.9999.*set beta2"),
+        (optax.lars(0.1), {"opt": "SGD", "momentum": 0.9}, "a TraceState after the rate"),
     ],
 )
 def test_what_does_not_carry_over_is_named(tx, config, message):
@@ -156,11 +157,26 @@ def test_the_next_steps_equal_pytorchs(case):
     assert_close(got, recordings.arrays(case["final"], "float32"))
 
 
-def test_a_pytorch_state_that_was_not_transposed_is_named():
-    params = {"w": jnp.ones((3, 2))}
-    state = {"w": {"step": 5, "exp_avg": np.ones((2, 3)), "exp_avg_sq": np.ones((2, 3))}}
-    with pytest.warns(UserWarning, match="'w' have their axes in another order"):
-        states = nfopt.Adam(params, 0.1).adopt(params, state)
-    assert (states["w"]["step"], states["_nfopt"]["count"]) == (0, 5)
-    with pytest.raises(nfopt.NfoptError, match="Nest PyTorch's like the params"):
-        nfopt.Adam(params, 0.1).adopt(params, {"state": {0: {"momentum_buffer": np.ones(2)}}})
+def adams(*shape):
+    return {"step": 5, "exp_avg": np.ones(shape), "exp_avg_sq": np.ones(shape)}
+
+
+@pytest.mark.parametrize(
+    ("state", "lost"),
+    [
+        ({"w": adams(2, 3)}, "w"),
+        ({"fc": {"weight": adams(3, 2)}}, "fc/weight"),
+        ({"w": adams(3, 2) | {"max_exp_avg_sq": np.ones((3, 2))}}, "w"),
+        ({"w": {"momentum_buffer": np.ones((3, 2))}}, "w"),
+    ],
+)
+def test_a_pytorch_state_that_does_not_fit_is_named(state, lost):
+    params = {"w": jnp.ones((3, 2)), "norm": jnp.ones((1, 1, 2)), "head": jnp.ones(3)}
+    with pytest.warns(UserWarning, match=f"fit those at '{lost}': .*transpose"):
+        states = nfopt.Adam(params, 0.1).adopt(params, state | {"norm": adams(2), "head": adams(9)})
+    assert [states[name]["step"] for name in params] == [0, 5, 0]
+
+
+def test_pytorchs_state_dict_is_refused():
+    with pytest.raises(nfopt.NfoptError, match="state_dict, which numbers the parameters"):
+        nfopt.Adam(PARAMS, 0.1).adopt(PARAMS, {"state": {0: adams(2, 3)}, "param_groups": []})

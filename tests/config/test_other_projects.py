@@ -139,7 +139,7 @@ def test_a_config_dict_may_only_have_groups_that_do_not_overlap(mapping, build):
     ("groups", "message"),
     [
         (HEAD, "'match' holds .*Start each group with a dash"),
-        ({"head": None}, "'head' holds None"),
+        ({"head": None}, "'head' holds None.*~groups.head"),
         ({"head": HEAD | {"Name": "top"}}, "Group 'head' has a second name, 'top'"),
         ({1: HEAD}, "name must be text"),
     ],
@@ -166,6 +166,19 @@ def test_another_projects_key_is_pointed_to_ours(theirs, ours):
     for config in configs:
         with pytest.raises(nfopt.NfoptError, match=f"'{theirs}'.*Did you mean '{ours}'"):
             nfopt.from_config(PARAMS, config)
+
+
+@pytest.mark.parametrize(
+    ("key", "theirs", "ours"),
+    [
+        ("ema", "warmup_steps", "warmup"),
+        ("clip_norm", "max_grad_norm", "max_norm"),
+        ("accumulate", "gradient_accumulation_steps", "k"),
+    ],
+)
+def test_inside_a_wrapper_it_is_pointed_to_the_wrappers_own(key, theirs, ours):
+    with pytest.raises(nfopt.NfoptError, match=rf"Did you mean '{ours}'\?"):
+        nfopt.from_config(PARAMS, TOP | {key: {theirs: 1}})
 
 
 def test_describe_shows_what_an_earlier_group_took():

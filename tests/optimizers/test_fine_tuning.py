@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from omegaconf import OmegaConf
 
 import nfopt
 from tests.support.train_models import assert_close, assert_same
@@ -71,7 +72,7 @@ def test_a_head_that_is_reset_steps_as_in_a_new_run(old):
 
 
 def test_both_work_along_a_device_axis_and_on_packed_states(old):
-    opt, options = tuner(), {"reset": ["head/w"], "count": 7}
+    opt, options = tuner(), {"reset": OmegaConf.create(["head/w"]), "count": 7}
     expected = opt.adopt(PARAMS, old, **options)
     assert_same(opt.adopt(PARAMS, opt.pack(old), **options), expected)
     assert_same(opt.adopt(*nfopt.broadcast((PARAMS, old)), **options), nfopt.broadcast(expected))
@@ -93,3 +94,10 @@ def test_both_work_along_a_device_axis_and_on_packed_states(old):
 def test_a_bad_option_is_named(old, options, message):
     with pytest.raises(nfopt.NfoptError, match=message):
         tuner().adopt(PARAMS, old, **options)
+
+
+def test_spikes_are_judged_anew_once_more_is_trained():
+    head_only = tuner(0.1, skip_spikes=True, groups=[{"match": "body/*", "frozen": True}])
+    old = head_only.step(PARAMS, PARAMS, head_only.states())[1]
+    kept, new = (opt.adopt(PARAMS, old) for opt in (head_only, tuner(0.1, skip_spikes=True)))
+    assert [x["_nfopt"]["recent_norms"].max() for x in (kept, new)] == [4, 0]

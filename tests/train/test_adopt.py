@@ -96,3 +96,29 @@ def test_what_is_no_live_state_is_named():
     state.step.delete()
     with pytest.raises(nfopt.NfoptError, match="was donated"):
         step.adopt(state)
+
+
+def test_count_does_not_restart_the_warm_up_of_the_model_states_average():
+    def loss(params, state, rng, batch):
+        return -params["w"], {"seen": state["seen"] + 1}
+
+    params = {"w": np.float32(0)}
+    step = nfopt.make_train_step(loss, nfopt.EMA(nfopt.SGD(params, 1.0), 0.99, warmup=True))
+    state = step.init(RNG, params, {"seen": np.float32(0)})
+    for itr in range(21):
+        state, _ = step(step.adopt(state, count=0) if itr == 20 else state, np.ones(1))
+    averages = step.eval_variables(state)
+    assert averages[0]["w"] == pytest.approx(averages[1]["seen"])
+
+
+def test_a_checkpoint_or_a_fetched_state_is_adopted_and_a_sweep_is_refused(tmp_path):
+    old, before = first_stage("pmap")
+    step = nfopt.make_train_step(noisy, optimizer(HEAD_ONLY), loss_scale=True)
+    nfopt.Checkpoints(tmp_path, optimizer(HEAD_ONLY)).save(old)
+    fetched = host(old._replace(rng=None))._replace(rng=old.rng)
+    with_head = fetched._replace(params=fetched.params | {"head": before.params["head"]})
+    for state in (nfopt.Checkpoints(tmp_path).restore(), with_head):
+        assert_same(on_host(step, step.adopt(state, count=2)), before)
+    fetched.params["body"]["w"][1] += 1
+    with pytest.raises(nfopt.NfoptError, match="holds 4 runs that differ"):
+        step.adopt(fetched)
