@@ -61,8 +61,8 @@ def _in_our_form(spec: StateSpec, old: Any, options: Options) -> tuple[Any, list
             "the params, with each parameter's state under its keys."
         )
     raise NfoptError(
-        "adopt takes (params, old_states), and the states must be the dict from opt.states(), or "
-        f"an optax optimizer's state; got a {type(old).__name__}."
+        "adopt takes (params, old_states), and the states must be an optax optimizer's state, or "
+        f"the dict from opt.states(); got a {type(old).__name__}."
     )
 
 

@@ -207,7 +207,7 @@ class Optimizer(Holder):
         Args:
             params: The parameters as they are now.
             old_states: Those of an nfopt optimizer, of optax's SGD, Adam, AdamW, Adamax, LAMB or
-                Lion, or PyTorch's nested like the params. A warning names what of optax's is lost.
+                Lion, or PyTorch's nested like the params. A warning names what of theirs is lost.
             reset: Globs for parameters that start afresh though they fit, such as a new head.
             count: The count of updates, which the schedules see: 0 starts them again. By default
                 the old one, with a warning if a schedule has ended by then.

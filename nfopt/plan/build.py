@@ -50,22 +50,11 @@ def build_plan(
 
     groups: list[Group] = []
     taken: dict[str, Group] = {}
+    claim = functools.partial(_claim, model, layouts, taken, isinstance(specs, UnorderedGroups))
     for index, spec in enumerate(specs):
         name = group_name(spec, index)
         with located(f"Group {name!r}", "groups", index):
-            group = _group(name, spec, rule, lambda own: _claim(own, model, layouts, taken))
-            if group.shadowed and isinstance(specs, UnorderedGroups):
-                raise NfoptError(
-                    f"It and group {taken[group.shadowed[0]].name!r} both fit "
-                    f"{group.shadowed[0]!r}, and a ConfigDict does not keep their order. Make "
-                    "their selectors disjoint, or give the groups as a list."
-                )
-            if group.shadowed and not group.paths:
-                raise NfoptError(
-                    f"It picks nothing: group {taken[group.shadowed[0]].name!r} comes first and "
-                    f"takes {group.shadowed[0]!r}, and the first group that fits wins. Move this "
-                    "group up, or remove it."
-                )
+            group = _group(name, spec, rule, claim)
         groups.append(dataclasses.replace(group, keys=("groups", index)))
         taken.update(dict.fromkeys(group.paths, groups[-1]))
     rest = tuple(path for path in model.shapes if path not in taken)
@@ -162,7 +151,9 @@ def _by_group(plan: Plan, wrapper: type[Wrapper], groups: Any) -> dict[str, Hype
     return checked
 
 
-def _claim(selector: Hypers, model: Model, layouts: Any, taken: Mapping[str, Group]) -> Claim:
+def _claim(
+    model: Model, layouts: Any, taken: Mapping[str, Group], is_unordered: bool, selector: Hypers
+) -> Claim:
     """The paths that a selector gets, and those that it leaves to earlier groups."""
     picked = selectors.pick(selector, model, layouts)
     paths = tuple(path for path in picked if path not in taken)
@@ -171,7 +162,19 @@ def _claim(selector: Hypers, model: Model, layouts: Any, taken: Mapping[str, Gro
         first = functools.partial(selectors.pick_in_first_release, model=model)
         lost = [x for x in first(selector) if selectors.needs_unboxing(taken[x].selector, x)]
         paths = tuple(path for path in lost if first(taken[path].selector))
-    return paths, tuple(path for path in picked if path in taken and path not in paths)
+    own = set(paths)
+    shadowed = tuple(path for path in picked if path not in own)
+    if shadowed and is_unordered:
+        raise NfoptError(
+            f"It and group {taken[shadowed[0]].name!r} both fit {shadowed[0]!r}, and a ConfigDict "
+            "does not keep their order. Make their selectors disjoint, or give a list of groups."
+        )
+    if picked and not paths:
+        raise NfoptError(
+            f"It picks nothing: group {taken[picked[0]].name!r} comes first and takes "
+            f"{picked[0]!r}, and the first group that fits wins. Move this group up, or remove it."
+        )
+    return paths, shadowed
 
 
 def our_keys(keys: Iterable[str], rule: type[Rule] | None) -> list[str]:
