@@ -33,6 +33,12 @@ class Trace:
         return any(jax.tree.leaves(self.dependence(index)))
 
 
+def inlined(function: Callable[..., Any]) -> Any:
+    """`function` is traced once, and each caller's trace gets its equations, for `Trace` to see."""
+    when: Any = getattr(jax, "Inline", None)  # Where JAX has this, `True` waits until lowering.
+    return jax.jit(function, inline=True if when is None else when.JAX_EARLY)
+
+
 def bind(eqn: Any, inputs: Sequence[Any]) -> list[Any]:
     """The results of one equation on other inputs."""
     result = eqn.primitive.bind(*inputs, **eqn.primitive.get_bind_params(eqn.params))

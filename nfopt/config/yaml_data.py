@@ -23,7 +23,9 @@ def parse(text: str) -> Any:
     """Dicts, lists, texts and `None`. Numbers and flags stay text, for `words.scalar`."""
     try:
         return _Reader(YAML(typ="safe", pure=True).parse(text)).document()
-    except (YAMLError, AssertionError, OverflowError) as error:  # also a bad %YAML or escape
+    except NfoptError:
+        raise
+    except (YAMLError, AssertionError, OverflowError, ValueError) as error:  # a bad %YAML or escape
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
         if mark is None or problem is None:
             line = text.count("\n", 0, getattr(error, "position", 0)) + 1

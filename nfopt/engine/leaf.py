@@ -13,6 +13,7 @@ from nfopt.arrays.counts import incremented
 from nfopt.arrays.dtypes import cast_like, maths_dtype, widen
 from nfopt.arrays.sparse import values_of
 from nfopt.backend.branches import Gate, both, select, shielded
+from nfopt.backend.jaxprs import inlined
 from nfopt.backend.scalars import merged_by, reveal
 from nfopt.engine.layers import Layers
 from nfopt.engine.leaf_state import LeafState, bind
@@ -99,7 +100,7 @@ def update(
         taken = decayed(rule.lr * u, weights, shrinkage) if step.stats_by else None
         return Update(descend(weights, u, rule.lr, shrinkage), taken, counts, None), new
 
-    @jax.jit(inline=True)  # The store may call it again, and the rule is still traced once.
+    @inlined  # The store may call it again, and the rule is still traced once.
     def compute(loaded: Buffers) -> tuple[Update, Buffers]:
         weights, g, buffers = shielded(gate, (old, grad, in_dtype(loaded, dtype)))
         rest = buffers.pop(COMPENSATION, None)
