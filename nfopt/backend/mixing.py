@@ -22,7 +22,8 @@ class Mixing(enum.IntEnum):
 
 def mixing(trace: Trace, shapes: Collection[tuple[int, ...]]) -> Mixing:
     """How it treats its arguments that have one of these shapes."""
-    return _mixing(trace.jaxpr, [var.aval.shape in shapes for var in trace.jaxpr.invars])
+    jaxpr: Any = trace.jaxpr  # Its arguments are arrays, which JAX's types do not say.
+    return _mixing(jaxpr, [var.aval.shape in shapes for var in jaxpr.invars])
 
 
 def _mixing(jaxpr: Any, is_array: list[bool]) -> Mixing:
