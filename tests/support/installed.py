@@ -14,9 +14,8 @@ X = np.linspace(-2, 2, 32, dtype=np.float32)[:, None]
 
 @hk.transform
 def loss(x):
-    return (
-        (hk.Linear(1, name="head")(jax.nn.tanh(hk.Linear(16)(x))) - jax.numpy.sin(x)) ** 2
-    ).mean()
+    net = hk.nets.MLP([16, 16, 1], activation=jax.nn.tanh)  # The middle weight is the one matrix.
+    return ((net(x) - jax.numpy.sin(x)) ** 2).mean()
 
 
 def init():
