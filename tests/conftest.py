@@ -24,15 +24,18 @@ if importlib.util.find_spec("jax_cuda13_plugin") and not shutil.which("nvidia-sm
     jax.config.update("jax_platforms", os.environ.setdefault("JAX_PLATFORMS", "cpu"))
 
 # Most of the suite's time goes into tracing and compiling tiny programs, and with these settings
-# that takes a third as long. Tests of temporary memory, and the main example, compile as users do.
+# that is far quicker. Tests of temporary memory, and the main example, compile as users do.
 gc.set_threshold(200_000, 50, 100)
 jax.config.update("jax_traceback_in_locations_limit", 0)
 QUICK_FLAGS = (
-    "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=0 "
-    "--xla_cpu_parallel_codegen_split_count=1 --xla_llvm_disable_expensive_passes=true"
+    "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1 "
+    "--xla_llvm_disable_expensive_passes=true"
 )
-HAS_QUICK_FLAGS = jax.__version_info__ < (0, 11)
-if HAS_QUICK_FLAGS and "XLA_FLAGS" not in os.environ:
+USUAL_OPTIONS = {"xla_backend_optimization_level": 3}
+if jax.__version_info__ < (0, 11):  # JAX 0.12 lacks this flag, and XLA aborts on an unknown one.
+    QUICK_FLAGS += " --xla_cpu_use_fusion_emitters=false"
+    USUAL_OPTIONS["xla_cpu_use_fusion_emitters"] = True
+if "XLA_FLAGS" not in os.environ:
     os.environ["XLA_FLAGS"] = QUICK_FLAGS
 
 # With only a thread for each simulated device, calls that queue behind a collective can take them
@@ -85,7 +88,7 @@ def usual_compiler(monkeypatch):
     if os.environ.get("XLA_FLAGS") != QUICK_FLAGS:
         return {}
     monkeypatch.delenv("XLA_FLAGS")
-    return {"xla_cpu_use_fusion_emitters": True, "xla_backend_optimization_level": 3}
+    return dict(USUAL_OPTIONS)
 
 
 @pytest.fixture
