@@ -1,4 +1,4 @@
-# For examples/transformer.py: the least state in docs/choosing.md that loses nothing to AdamW.
+# For examples/transformer.py: 1.5% of AdamW's state. docs/choosing.md has its loss.
 # The rate is a share of each array's own size. Stacked layers need `layouts`: see docs/layouts.md.
 opt: Adafactor
 lr: {schedule: WarmupStableDecay, start_val: 0, min_val: 0, max_val: 4e-2, num_steps: 500, warmup_steps: 25, decay_steps: 200}

@@ -58,7 +58,7 @@ def test_the_reference_has_every_public_name():
     assert sorted(listed) == sorted(nfopt.__all__)
 
 
-@pytest.mark.parametrize("name", ["README.md", "CONTRIBUTING.md"])
+@pytest.mark.parametrize("name", ["README.md", "CHANGELOG.md", "CONTRIBUTING.md"])
 def test_links_outside_the_manual_lead_somewhere(name):
     links = re.findall(r"\]\((?!https:)([^)#]+)", (ROOT / name).read_text("utf-8"))
     assert links
