@@ -24,7 +24,8 @@ from timing import Spread
 import nfopt
 from nfopt.arrays.trees import count_bytes
 
-TARGET = 1.3
+TARGET = 1.15
+FIRST_TARGET = 3  # for the first save of arrays of distinct shapes, over that of equal ones
 LAYERS = 32
 WIDTH = 1024
 
@@ -84,6 +85,20 @@ def measure(opt: nfopt.Optimizer, state: nfopt.TrainState, folder: Path, rounds:
     return seconds[:, :, 1:]
 
 
+def first_save(rows: list[int], folder: Path) -> float:
+    """Seconds for Adam's state on matrices with those numbers of rows, with nothing compiled."""
+    params = {f"w{index}": np.ones((n, 16), np.float32) for index, n in enumerate(rows)}
+    opt = nfopt.Adam(params, lr=1e-3)
+    states = jax.tree.map(lambda x: np.ones(x.shape, x.dtype), jax.eval_shape(opt.init, params))
+    state = nfopt.TrainState(jax.device_put(params), None, jax.device_put(states), None, 0)
+    jax.clear_caches()
+    return seconds_of(nfopt.Checkpoints(folder, opt).save, state)
+
+
+def verdict(ratio: float, target: float) -> str:
+    return f"at most {target}: {'met' if ratio <= target else '**missed**'}"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
@@ -99,6 +114,8 @@ def main() -> None:
     opt, state = make_run(args.gigabytes)
     with tempfile.TemporaryDirectory(dir=args.folder) as folder:
         ours, theirs = measure(opt, state, Path(folder).resolve(), args.rounds)
+        equal = first_save([66] * 100, Path(folder) / "equal")
+        distinct = first_save(list(range(16, 116)), Path(folder) / "distinct")
 
     arrays = jax.tree.leaves((state.params, state.opt_states))
     print(f"{report.describe_machine()} Orbax {version('orbax-checkpoint')}.")
@@ -106,8 +123,13 @@ def main() -> None:
     report.print_header(["Task", "nfopt, s", "Plain Orbax, s", "Ratio", "Target"])
     for task, mine, plain in zip(("save", "restore"), ours, theirs, strict=True):
         ratio = Spread.of(mine / plain)
-        verdict = f"at most {TARGET}: {'met' if ratio.median <= TARGET else '**missed**'}"
-        report.print_cells([task, str(Spread.of(mine)), str(Spread.of(plain)), str(ratio), verdict])
+        cells = map(str, (Spread.of(mine), Spread.of(plain), ratio))
+        report.print_cells([task, *cells, verdict(ratio.median, TARGET)])
+    print(
+        f"\nThe first save of 100 params takes {distinct:.2f} s with distinct shapes, and "
+        f"{equal:.2f} s with equal ones: {distinct / equal:.2f} times, "
+        f"{verdict(distinct / equal, FIRST_TARGET)}."
+    )
 
 
 if __name__ == "__main__":

@@ -103,7 +103,7 @@ def main() -> None:
                 broken.live(signal.SIGKILL, rng.uniform(0, 5), save_first=False)
             else:
                 broken.live(signal.SIGKILL, rng.uniform(0, 0.4))
-                inside_saves += any("tmp" in entry.name for entry in broken.checkpoints.iterdir())
+                inside_saves += any(broken.checkpoints.glob("*/nfopt_unfinished.txt"))
             print(f"kill {kill + 1}: the newest checkpoint is step {broken.newest()}", flush=True)
         broken.live()
         broken.require(broken.newest() == steps, "it did not save its last step")

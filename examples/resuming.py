@@ -19,6 +19,11 @@ import nfopt
 LOG_EVERY = 10  # reading the loss waits for the devices
 
 
+def checkpoints_in(folder: str | None, opt: nfopt.Optimizer) -> Any:
+    """A context that gives the run's checkpoints, or `None` without a folder."""
+    return nfopt.Checkpoints(folder, opt, keep=3) if folder else contextlib.nullcontext()
+
+
 def run(
     train_step: nfopt.TrainStep,
     state: nfopt.TrainState,

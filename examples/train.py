@@ -4,7 +4,6 @@ uv run examples/train.py --config configs/hybrid.yaml --devices 4
 """
 
 import argparse
-import contextlib
 import math
 import sys
 import threading
@@ -95,8 +94,7 @@ def train(args: argparse.Namespace, stop: threading.Event) -> float:
     stream = (
         Split(*map(cluster.own_share, x)) for x in batches(data.train, args.batch_size, args.seed)
     )
-    saver = nfopt.Checkpoints(args.checkpoint, opt) if args.checkpoint else contextlib.nullcontext()
-    with saver as checkpoints, log:
+    with resuming.checkpoints_in(args.checkpoint, opt) as checkpoints, log:
         state = step.init(key, params)
         state = resuming.run(
             step, state, stream, args.steps, checkpoints, args.save_every, log, stop

@@ -5,7 +5,6 @@ uv run examples/transformer.py --parallel fsdp --devices 8 --checkpoint DIR
 """
 
 import argparse
-import contextlib
 import functools
 import math
 import sys
@@ -103,8 +102,7 @@ def train(args: argparse.Namespace, devices: list[jax.Device], stop: threading.E
     mesh = jax.sharding.Mesh(np.array(devices), ("data",)) if devices else None
     step = nfopt.make_train_step(model, opt, mesh=mesh, fsdp=bool(devices))
     batches = text.batches(text.windows(corpus.train, LENGTH + 1), args.batch_size, args.seed)
-    saver = nfopt.Checkpoints(args.checkpoint, opt) if args.checkpoint else contextlib.nullcontext()
-    with saver as checkpoints, log:
+    with resuming.checkpoints_in(args.checkpoint, opt) as checkpoints, log:
         state = step.init(key, init_params)  # Made in place, so never whole on one device.
         stream = map(cluster.own_share, batches)
         state = resuming.run(

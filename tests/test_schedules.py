@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 import nfopt
-from nfopt.checkpoints.record import differences, record
+from nfopt.checkpoints.changes import differences
+from nfopt.checkpoints.record import record
 from nfopt.cli import plot
 from nfopt.cli.listing import listing
 from nfopt.cli.schema import schema

@@ -20,17 +20,12 @@ def key_impl(key: Any) -> str:
     return names[0]
 
 
-def raw(leaf: Any) -> Any:
-    """The numbers that are stored for a leaf."""
-    if not hasattr(leaf, "dtype") or isinstance(leaf, np.generic):
-        return np.asarray(leaf)
-    return jax.random.key_data(leaf) if is_key(leaf) else leaf
-
-
-def storable(array: Any) -> Any:
-    """The array as Orbax can take it, and safe from changes during a background save."""
-    is_one_hosts = jax.process_count() > 1 and getattr(array, "is_fully_addressable", True)
-    return np.array(array) if is_one_hosts or isinstance(array, np.ndarray) else array
+def storable(leaf: Any) -> Any:
+    """A leaf's numbers as Orbax can take them, and safe from changes during a background save."""
+    if not isinstance(leaf, jax.Array):
+        return np.array(leaf)
+    array = jax.random.key_data(leaf) if is_key(leaf) else leaf
+    return np.array(array) if jax.process_count() > 1 and array.is_fully_addressable else array
 
 
 def is_for_devices(like: Any) -> bool:

@@ -1,6 +1,5 @@
 """A state's leading axis, which is pmap's or vmap's. It is dropped where it holds copies."""
 
-import warnings
 from typing import Any
 
 import jax
@@ -9,7 +8,7 @@ import numpy as np
 
 from nfopt.arrays import checksums, devices
 from nfopt.arrays.trees import RESERVED, Keys, is_array
-from nfopt.checkpoints import arrays, manifest, plain
+from nfopt.checkpoints import arrays, hosts, manifest, plain
 from nfopt.checkpoints.manifest import Json
 from nfopt.engine import packing
 from nfopt.engine.state_spec import device_axis
@@ -54,15 +53,35 @@ def to_save(state: TrainState) -> tuple[TrainState, Json | None]:
     with_axis = carriers(state, lead)
     if not with_axis:
         return _unpacked(state), None
+    (length,) = lead
     under_pmap = devices.is_pmaps(state.opt_states[RESERVED]["count"])
     differ = [keys for keys, leaf in with_axis.items() if not checksums.same_rows(leaf)]
     # Under pmap, each device may have its own model state. A sweep with a run on each looks alike.
-    own = [keys for keys in differ if keys[0] in MODEL_STATES and devices.is_pmaps(with_axis[keys])]
-    # What pmap has not laid out only happens to be as long as its axis.
+    own = [k for k, leaf in with_axis.items() if k[0] in MODEL_STATES and devices.is_pmaps(leaf)]
+    # An array that pmap did not shard has no device axis, even if its first length fits.
     whole = {keys for keys in differ if under_pmap and keys[0] in MODEL_STATES and keys not in own}
-    differ = [keys for keys in differ if keys not in (*whole, *own)]
-    (length,) = lead
-    fields = {keys[0] for keys in differ}
+    apart = [keys for keys in differ if keys not in (*whole, *own)]
+    hosts.each(_check_entries, apart, under_pmap)
+    if apart:
+        if ("step",) in with_axis:
+            state = state._replace(step=_first(state.step))
+        state, fields = _unpacked(state), {keys[0] for keys in apart}
+        note = {
+            "length": length,
+            "replicas": "rng" not in fields and (under_pmap or fields <= set(MODEL_STATES)),
+            "arrays": [list(keys) for keys in carriers(state, lead) if keys not in whole],
+        }
+        return state, note
+    kept = _on_every_device({keys: with_axis[keys] for keys in own}, differ)
+    firsts = {k: _first(leaf) for k, leaf in with_axis.items() if k not in (*whole, *kept)}
+    length *= jax.process_count()
+    note = {"length": length, "replicas": True, "arrays": list(map(list, kept))}
+    return _unpacked(manifest.with_leaves(state, firsts | kept)), note if kept else None
+
+
+def _check_entries(apart: list[Keys], under_pmap: bool) -> None:
+    """Raises unless a checkpoint can hold a state whose entries differ in those arrays."""
+    fields = {keys[0] for keys in apart}
     if "step" in fields:
         raise NfoptError(
             "The entries of the state's leading axis are at different steps, and a checkpoint "
@@ -73,26 +92,38 @@ def to_save(state: TrainState) -> tuple[TrainState, Json | None]:
             "The devices have different keys, and a checkpoint holds one. Save the key that they "
             "come from, and derive theirs with jax.random.fold_in."
         )
-    if differ and under_pmap and jax.process_count() > 1:
-        warnings.warn(
-            f"The devices differ at {some(map('/'.join, differ))}, and only the first one's copy "
-            "is saved. To keep each, run on a mesh, with that axis sharded over it.",
-            stacklevel=7,
+    if apart and under_pmap and jax.process_count() > 1:
+        raise NfoptError(
+            f"The devices differ at {some(map('/'.join, apart))}, and under pmap on several hosts "
+            "only a model state may. Average the gradients over all devices, or run on a mesh with "
+            "that axis sharded over it."
         )
-    elif differ:
-        if ("step",) in with_axis:
-            state = state._replace(step=_first(state.step))
-        state = _unpacked(state)
-        note = {
-            "length": length,
-            "replicas": "rng" not in fields and (under_pmap or fields <= set(MODEL_STATES)),
-            "arrays": [list(keys) for keys in carriers(state, lead) if keys not in whole],
-        }
-        return state, note
-    own = [] if jax.process_count() > 1 else own
-    firsts = {k: _first(leaf) for k, leaf in with_axis.items() if k not in (*whole, *own)}
-    note = {"length": length, "replicas": True, "arrays": list(map(list, own))}
-    return _unpacked(manifest.with_leaves(state, firsts)), note if own else None
+
+
+def _on_every_device(own: dict[Keys, Any], differ: list[Keys]) -> dict[Keys, Any]:
+    """Those of pmap's arrays that any two devices differ in, with the entries of all hosts."""
+    if jax.process_count() == 1:
+        return {keys: leaf for keys, leaf in own.items() if keys in differ}
+    numbers = {"/".join(keys): arrays.storable(leaf) for keys, leaf in own.items()}
+    hosts.agree({path: x.shape for path, x in numbers.items()}, "Save the same on all.")
+    marks = {"/".join(keys): f"host {jax.process_index()}" for keys in own if keys in differ}
+    unlike, kept = hosts.differing(checksums.checksums(numbers) | marks), {}
+    for keys, leaf in own.items():
+        if (path := "/".join(keys)) in unlike:
+            rows = np.concatenate(hosts.all_gather(numbers[path]))
+            kept[keys] = arrays.shaped_like(rows, None, manifest.type_of(leaf)["key_impl"])
+    return kept
+
+
+def rows_of_this_host(note: Json | None, marked: Any) -> slice | None:
+    """Its part of the model states of all hosts, if the template is pmap's on as many devices."""
+    if not (
+        note and only_model_states(note) and jax.process_count() > 1 and devices.is_pmaps(marked)
+    ):
+        return None
+    count, host = marked.shape[0], jax.process_index()
+    fits = note["length"] == count * jax.process_count()
+    return slice(host * count, (host + 1) * count) if fits else None
 
 
 def only_model_states(note: Json | None) -> set[Keys]:

@@ -6,11 +6,12 @@ rebuilt from the manifest, and a template only places its arrays and supplies it
 `None`, bools, strings, lists, finite floats and small ints are JSON's own. All else has a `type`:
 
     dict, tuple   `items`: pairs of key and value, or values
-    node          `items`: any other pytree's children, by name
+    node          `items`: any other pytree's children, by name; `class`, for one of `_CLASSES`
     array         `name`: that of its entry among the manifest's arrays; `kind`: see `_kind_of`
     the rest      `text`, as in `plain.py`
 """
 
+import collections
 import copy
 import math
 from collections.abc import Callable, Mapping
@@ -27,6 +28,7 @@ from nfopt.errors import NfoptError, brief, some
 from nfopt.train.body import TrainState
 
 _LARGEST = 2**53  # of the ints that every reader of JSON keeps exactly
+_CLASSES = {cls.__name__: cls for cls in (collections.Counter, collections.OrderedDict)}
 _HOST_KINDS = {"numpy": np.zeros(0), "scalar": np.float32(0)}  # a template for each
 
 
@@ -47,16 +49,15 @@ def encode(value: Any, keys: Keys, store: Callable[[Keys, Any], str]) -> Any:
     if type(value) in (list, tuple):
         items = [child(index, x) for index, x in enumerate(value)]
         return items if type(value) is list else {"type": "tuple", "items": items}
-    if isinstance(value, dict):  # Its keys keep their types, so that it may grow.
-        return {"type": "node", "items": [[_key(k, keys), child(k, x)] for k, x in value.items()]}
     if isinstance(value, TrainState):
         raise NfoptError(f"The TrainState at {_path(keys)} must be at the top of the dict.")
-    if (node := _children(value)) is None:
-        raise NfoptError(
-            f"A checkpoint cannot hold the {type(value).__name__} at {_path(keys)}. Make it "
-            "arrays, numbers or strings, in dicts and lists."
-        )
-    return {"type": "node", "items": [[name, child(name, x)] for name, x in node[0].items()]}
+    node, cls = children(value), type(value)
+    if node is None and cls not in _CLASSES.values():
+        raise plain.refusal(keys, value)
+    # The keys of a dict keep their types, so that it may grow.
+    pairs = value.items() if isinstance(value, dict) or node is None else node[0].items()
+    encoded = {"type": "node", "items": [[_key(k, keys), child(k, x)] for k, x in pairs]}
+    return encoded | ({"class": cls.__name__} if cls in _CLASSES.values() else {})
 
 
 def decode(saved: Any, like: Any, keys: Keys, load: Callable[[Json, Any], Any]) -> Any:
@@ -72,7 +73,7 @@ def decode(saved: Any, like: Any, keys: Keys, load: Callable[[Json, Any], Any]) 
     if kind not in ("list", "tuple", "dict", "node"):
         return plain.typed_like(plain.value_of(saved) if isinstance(saved, dict) else saved, like)
 
-    likes, treedef = _children(like) or ({}, None)
+    likes, treedef = children(like) or ({}, None)
     items = saved if kind == "list" else saved["items"]
     if kind in ("list", "tuple"):
         given = [*likes.values()]
@@ -87,6 +88,8 @@ def decode(saved: Any, like: Any, keys: Keys, load: Callable[[Json, Any], Any]) 
     saved_names = {str(name) for name in found}
     if lacking := ["/".join((*keys, name)) for name in likes if name not in saved_names]:
         raise _misfit(f"it lacks {some(lacking)}", keys)
+    if "class" in saved:
+        return _CLASSES[saved["class"]](found)
     if kind == "dict" or treedef is None:
         return found
     if isinstance(like, dict):  # such as a defaultdict, which may have grown
@@ -115,11 +118,11 @@ def wanted(saved: Any, like: Any, name: str, entries: Mapping[str, Json]) -> dic
 
 def _class_of(last: Any, saved: Any) -> Any:
     """The template for a list's new entry: an empty twin of its `last`, if that has its fields."""
-    children, treedef = _children(last) or ({}, None)
+    fields, treedef = children(last) or ({}, None)
     is_node = isinstance(saved, dict) and saved["type"] == "node"
-    if treedef is None or not is_node or [name for name, _ in saved["items"]] != [*children]:
+    if treedef is None or not is_node or [name for name, _ in saved["items"]] != [*fields]:
         return None
-    return treedef.unflatten([None] * len(children))
+    return treedef.unflatten([None] * len(fields))
 
 
 def _key(key: Any, keys: Keys) -> Any:
@@ -161,11 +164,14 @@ def _has_a_place(like: Any) -> bool:
     return is_array(like) and not isinstance(like, np.ndarray | np.generic)
 
 
-def _children(value: Any) -> tuple[dict[str, Any], Any] | None:
+def children(value: Any) -> tuple[dict[str, Any], Any] | None:
     """A container's children by name, and the treedef that rebuilds it. `None` for a leaf."""
     if type(value) is dict:  # JAX would sort its keys, which may be of several types.
         return {str(name): x for name, x in value.items()}, None
-    pairs, treedef = jax.tree.flatten_with_path(value, is_leaf=lambda x: x is not value)
+    is_child = iter(
+        [False]
+    )  # Asking `x is not value` would go on for ever in one that holds itself.
+    pairs, treedef = jax.tree.flatten_with_path(value, is_leaf=lambda _: next(is_child, True))
     if value is None or (pairs and not pairs[0][0]):
         return None
     return {key_name(path[0]): x for path, x in pairs}, treedef

@@ -23,6 +23,10 @@ class DamageError(NfoptError):
     """A checkpoint is not as it was written."""
 
 
+class NewerFormatError(NfoptError):
+    """A checkpoint is from a later release."""
+
+
 def is_damage(error: BaseException) -> bool:
     """Whether a read failed for wrong or missing content."""
     if isinstance(error, OSError):
@@ -51,7 +55,7 @@ def retried(read: Callable[[], T], place: object) -> T:
             if is_out_of_memory(error) or (seen_damage and is_damage(error)):
                 raise
             if is_damage(error):
-                seen_damage = True  # `exists` says no to any failure, so it may be none.
+                seen_damage = True  # Orbax's `exists` says no to any failure, so it may be none.
             elif pauses:
                 time.sleep(pauses.pop(0))
             else:

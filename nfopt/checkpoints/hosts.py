@@ -1,95 +1,84 @@
-"""Keeping hosts in step, so that a failure on one is raised on all."""
+"""Tasks that all hosts run together, so that a failure on one is raised on all.
 
-import itertools
+Each call is a collective, so all hosts make the same calls in the same order, on the main thread.
+"""
+
 import json
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
-from jax._src import distributed
 
 from nfopt.checkpoints.faults import DamageError, brief
-from nfopt.errors import NfoptError
+from nfopt.errors import NfoptError, some
 
 T = TypeVar("T")
 
-PATIENCE_MS = 3_600_000  # for a slow host. JAX itself notices one that has died.
 
-_numbers = itertools.count()
+def each(task: Callable[..., T], *args: Any) -> T:
+    """Runs a task on every host, and returns this one's result.
 
-
-class Hosts:
-    """A series of meetings for one thread. All hosts make their series in the same order."""
-
-    def __init__(self) -> None:
-        name = f"nfopt/checkpoints/{next(_numbers)}"
-        self._meetings = (f"{name}/{index}" for index in itertools.count())
-
-    def each(self, task: Callable[[], T]) -> T:
-        """Runs a task on every host, and returns this one's result.
-
-        What may fail on one host must not come before a collective in the same task.
-        """
-        return self._meet(task, tell=False)
-
-    def first(self, task: Callable[[], T]) -> T:
-        """Runs a task on the first host, and gives all its result, which must be JSON."""
-        is_first = jax.process_index() == 0
-        return self._meet(task if is_first else lambda: None, tell=True)
-
-    def agree(self, own: Any, complaint: Callable[[Any, Any], str]) -> None:
-        """Raises unless all hosts pass the same JSON. `complaint` gets ours and the first's."""
-        first = self.first(lambda: own)
-
-        def check() -> None:
-            if own != first:
-                raise NfoptError(complaint(own, first))
-
-        self.each(check)
-
-    def _meet(self, task: Callable[[], Any], tell: bool) -> Any:
-        if jax.process_count() == 1:
-            return task()
-        result, failure, news = None, None, None
-        try:
-            result = task()
-            news = {"result": result} if tell and result is not None else None
-        except Exception as error:
-            text = str(error) if isinstance(error, NfoptError) else brief(error)
-            failure, news = error, {"error": text, "damage": isinstance(error, DamageError)}
-        heard = _exchange(next(self._meetings), news and {**news, "host": jax.process_index()})
-        # Any other failure outranks damage, so that no host goes on to an older step alone.
-        errors = sorted((x for x in heard if "error" in x), key=lambda x: (x["damage"], x["host"]))
-        if not errors:
-            return heard[0]["result"] if heard else result
-        worst = errors[0]
-        if failure is not None and isinstance(failure, DamageError) == worst["damage"]:
-            raise failure
-        if worst["damage"]:
-            raise DamageError(f"{worst['error']}, on host {worst['host']}")
-        raise NfoptError(f"On host {worst['host']}: {worst['error']}")
+    What may fail on one host must not come before a collective in the same task.
+    """
+    if jax.process_count() == 1:
+        return task(*args)
+    result: Any = None
+    failure, report = None, None
+    try:
+        result = task(*args)
+    except Exception as error:
+        text = str(error) if isinstance(error, NfoptError) else brief(error)
+        failure, report = error, (isinstance(error, DamageError), jax.process_index(), text)
+    if not (reports := [x for x in _from_all(report) if x]):
+        return result
+    # Any other failure outranks damage, so that no host goes on to an older step alone.
+    is_damage, host, text = min(reports)
+    if is_damage:
+        raise failure or DamageError(f"{text}, on host {host}")
+    first_with = {text: host for damage, host, text in reversed(reports) if not damage}
+    if failure is not None and report is not None and [*first_with] == [report[2]]:
+        raise failure
+    causes = (f"On host {host}: {text}" for text, host in first_with.items())
+    raise NfoptError(" ".join(causes)) from failure
 
 
-def can_meet_in_background() -> bool:
-    return jax.process_count() == 1 or _client() is not None
+def first(task: Callable[..., T], *args: Any) -> T:
+    """Runs a task on the first host, and gives all its result, which must be JSON."""
+    return _from_all(each(lambda: task(*args) if jax.process_index() == 0 else None))[0]
 
 
-def _client() -> Any:
-    return distributed.global_state.client
+def differing(parts: Mapping[str, Any]) -> list[str]:
+    """The keys under which the hosts do not all have the same JSON."""
+    if jax.process_count() == 1 or len(set(_from_all(crc(parts)))) == 1:
+        return []
+    sums = _from_all({name: crc(part) for name, part in parts.items()})
+    return [x for x in sorted(set().union(*sums)) if len({own.get(x) for own in sums}) > 1]
 
 
-def _exchange(meeting: str, news: Any) -> list[Any]:
-    """Waits for all hosts, and returns the news of those that have some."""
-    text, client = json.dumps(news) if news else "", _client()
-    if client is None:  # A TPU pod can restore without jax.distributed.
-        from jax.experimental import multihost_utils  # Here, to keep nfopt's import light.
+def agree(parts: Mapping[str, Any], fix: str) -> None:
+    if names := differing(parts):
+        raise NfoptError(f"The hosts differ at {some(names)}. {fix}")
 
-        longest = int(multihost_utils.process_allgather(np.int32(len(text))).max())
-        padded = np.frombuffer(text.ljust(longest + 1).encode(), np.uint8)
-        texts = [row.tobytes().strip() for row in multihost_utils.process_allgather(padded)]
-        return [json.loads(text) for text in texts if text]
-    if text:
-        client.key_value_set(f"{meeting}/{jax.process_index()}", text)
-    client.wait_at_barrier(meeting, PATIENCE_MS)
-    return [json.loads(text) for _, text in client.key_value_dir_get(f"{meeting}/")]
+
+def crc(content: Any) -> int:
+    return zlib.crc32(json.dumps(content, sort_keys=True).encode())
+
+
+def all_gather(array: Any) -> np.ndarray:
+    """Every host's array, along a new first axis."""
+    from jax.experimental import multihost_utils  # Here, to keep nfopt's import light.
+
+    return multihost_utils.process_allgather(np.asarray(array))
+
+
+def _from_all(value: Any) -> list[Any]:
+    """Every host's JSON."""
+    if jax.process_count() == 1:
+        return [value]
+    text = b"" if value is None else json.dumps(value).encode()
+    if not (longest := int(all_gather(np.int32(len(text))).max())):
+        return [None] * jax.process_count()
+    padded = np.frombuffer(text.ljust(2 ** longest.bit_length()), np.uint8)  # for few compilations
+    return [json.loads(row.tobytes().strip() or "null") for row in all_gather(padded)]

@@ -3,22 +3,18 @@
 import os
 import warnings
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Self, overload
+from typing import Any, Self, overload
 
 import jax
 
-from nfopt.checkpoints import manifest, members, saving
-from nfopt.checkpoints.faults import DamageError
-from nfopt.checkpoints.hosts import Hosts
-from nfopt.checkpoints.manifest import Json
-from nfopt.checkpoints.restoring import Request
-from nfopt.errors import NfoptError, located, shortened
+from nfopt.checkpoints import hosts, manifest, members, saving
+from nfopt.checkpoints.folder import Folder
+from nfopt.checkpoints.pruning import Pruner
+from nfopt.checkpoints.restoring import Request, newest_sound
+from nfopt.errors import NfoptError, shortened
 from nfopt.hypers import Hyper
 from nfopt.optimizers.base import Optimizer
 from nfopt.train.body import TrainState
-
-if TYPE_CHECKING:
-    from nfopt.checkpoints.folder import Folder
 
 
 class Checkpoints:
@@ -33,10 +29,12 @@ class Checkpoints:
     several hosts, every process makes the same calls, on a folder that all of them can reach.
 
     Args:
-        directory: A local path, or a URL that Orbax supports, such as `gs://bucket/run`.
+        directory: A local path, or one on Google Cloud Storage, such as `gs://bucket/run`.
         opt: The run's optimizer, or for a dict of several states, a dict with the same keys.
             Without one, checkpoints can be read but not written.
-        keep: How many of the newest to keep. `None` keeps all.
+        keep: Removes all but this many of the newest. By default, all are kept. The last one before
+            a NaN always stays, and so do the checkpoints of another model.
+        keep_every: With `keep`, the steps that this divides stay too.
     """
 
     def __init__(
@@ -44,15 +42,20 @@ class Checkpoints:
         directory: str | os.PathLike[str],
         opt: Optimizer | Mapping[str, Optimizer] | None = None,
         *,
-        keep: int | None = 3,
+        keep: int | None = None,
+        keep_every: int | None = None,
     ) -> None:
-        Hyper(within="[1, inf)", kind="whole", optional=True).check("keep", keep)
+        for name, value in {"keep": keep, "keep_every": keep_every}.items():
+            Hyper(within="[1, inf)", kind="whole", optional=True).check(name, value)
+        if keep_every and not keep:
+            warnings.warn("keep_every does nothing without keep: all are kept.", stacklevel=2)
         self._opts = members.checked_optimizers(opt)
-        self._folder = open_folder(directory, keep and int(keep))
-        from nfopt.checkpoints.writer import Writer  # needs Orbax, which is now known to be there
+        self._folder = Folder(directory)
+        from nfopt.checkpoints.history import History  # needs Orbax, which is now known to be there
 
-        self._writer = Writer(self._folder)
-        self._damaged: set[int] = set()
+        pruner = Pruner(self._folder, keep, keep_every) if keep else None
+        self._history = History(self._folder, pruner)
+        self._pending: Any = None  # the task of a background save
 
     def steps(self) -> list[int]:
         """The steps that have a finished checkpoint, oldest first."""
@@ -66,18 +69,19 @@ class Checkpoints:
                 `TrainState(params, model_state, opt_states, rng, step)`. Or a dict of such states
                 and plain data, which is saved under the sum of their steps.
             background: Returns once the arrays have left the devices, so that the state can be
-                donated. A failure is then raised by the next `save`, `wait` or `close`.
+                donated. It is finished before the program exits. A failure is raised by the next
+                `wait` or `close`, or by the next `save` once that has saved its own state.
         """
-        hosts = Hosts()
-        content, stored = saving.prepare(hosts, state, self._opts, self._place)
-        step = content["step"]
-        self.wait()
-        is_saved, reports = hosts.first(lambda: self._writer.make_way(step, content, self._damaged))
-        self._damaged.clear()
-        for report in reports:
-            warnings.warn(shortened(f"{report} Setting it aside."), stacklevel=2)
-        if not is_saved:
-            self._writer.start(step, content, stored)
+        content, stored = saving.prepare(state, self._opts)
+        try:
+            self.wait()
+        except NfoptError as earlier:
+            self._pending = self._history.add(content, stored)
+            self.wait()
+            raise NfoptError(
+                f"Step {content['step']} is saved, but the save before it had an error. {earlier}"
+            ) from earlier
+        self._pending = self._history.add(content, stored)
         if not background:
             self.wait()
 
@@ -122,29 +126,20 @@ class Checkpoints:
         if adopt and like is None:
             raise NfoptError("adopt=True needs a template: restore(state, adopt=True).")
         self.wait()
-        hosts = Hosts()
-        steps = hosts.first(self.steps)
-        if step is not None:
-            self._check_has(step, steps)
-        reports: dict[int, str] = {}
-        newest_first = sorted([*steps, *hosts.first(self._folder.renamed)], reverse=True)
-        for candidate in newest_first if step is None else [step]:
-            with located(self._place(candidate)):
-                try:
-                    state, request = self._read(hosts, candidate, like, adopt)
-                except DamageError as error:
-                    reports[candidate] = f"{self._place(candidate)} is damaged: {error}."
-                    continue
-            if reports:
-                self._damaged.update(reports)
-                report = f"{' '.join(reports.values())} Restoring step {candidate} instead."
-                warnings.warn(shortened(report), stacklevel=2)
-            request.warn(self._place(candidate))
-            return state
+        found, reports = newest_sound(
+            self._folder,
+            lambda number: self._read(number, like, adopt),
+            None if step is None else manifest.step_number(step),
+        )
+        if found is None:
+            return None
+        state, number, request = found
         if reports:
-            fix = "Restore another step." if step is not None else "No sound checkpoint is left."
-            raise NfoptError(f"{' '.join(reports.values())} {fix}")
-        return None
+            self._history.suspects.update(reports)
+            report = f"{' '.join(reports.values())} Restoring step {number} instead."
+            warnings.warn(shortened(report), stacklevel=2)
+        request.warn(self._folder.place(number))
+        return state
 
     def rollback(self, step: int) -> None:
         """Makes `step` the newest checkpoint, so that the run can go on from there.
@@ -157,15 +152,15 @@ class Checkpoints:
             step: One of `steps()`.
         """
         self.wait()
-        hosts = Hosts()
-        number = hosts.each(lambda: manifest.step_number(step))
-        hosts.agree(number, "The step is {}, and {} on host 0. Roll back together.".format)
-        self._check_has(number, hosts.first(self.steps))
-        hosts.first(lambda: self._writer.roll_back(number))
+        number = hosts.each(manifest.step_number, step)
+        hosts.agree({"step": number}, "Roll back to the same one on all.")
+        hosts.first(self._folder.require, number)
+        hosts.first(self._history.roll_back, number)
 
     def wait(self) -> None:
         """Waits for a background save, and raises if it failed."""
-        self._writer.wait()
+        if self._pending is not None:
+            hosts.each(self._end_save)
 
     def close(self) -> None:
         """Waits, as leaving a `with` block does."""
@@ -174,37 +169,25 @@ class Checkpoints:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
+        if kind is None:
+            self.close()
+        elif self._pending is not None:  # The other hosts may not have stopped, so none is asked.
+            self._end_save()
 
-    def _place(self, step: int) -> str:
-        return f"Checkpoint {self._folder.path / str(step)}"
+    def _end_save(self) -> None:
+        self._pending.thread.join()  # After a Ctrl-C here, it is still pending.
+        done, self._pending = self._pending, None
+        done.result()
 
-    def _check_has(self, step: int, steps: list[int]) -> None:
-        if step not in steps:
-            raise NfoptError(f"{self._folder.path} has no step {step}. Its steps are {steps}.")
+    def _read(self, step: int, like: Any, adopt: bool) -> tuple[Any, int, Request]:
+        from nfopt.checkpoints import reader
 
-    def _read(self, hosts: Hosts, step: int, like: Any, adopt: bool) -> tuple[Any, Request]:
-        content = hosts.each(lambda: self._folder.read_manifest(step))
-        request = hosts.each(lambda: Request(like, content, self._opts, adopt))
+        content = hosts.each(self._folder.read_manifest, step)
+        request = hosts.each(Request, like, content, self._opts, adopt)
         entries, shardings = request.entries, request.shardings
-
-        def read() -> Json:
-            stored = self._folder.read_arrays(step, entries, shardings)
-            for name in (name for name, sharding in shardings.items() if sharding is None):
-                stored[name] = jax.device_put(stored[name])  # so that its checksum needs no copy
-            return stored
-
-        stored = hosts.each(read)
-        hosts.each(lambda: manifest.check_sums(entries, manifest.checksums(stored)))
-        return hosts.each(lambda: request.fill(stored)), request
-
-
-def open_folder(directory: str | os.PathLike[str], keep: int | None) -> "Folder":
-    try:
-        from nfopt.checkpoints.folder import Folder
-    except ModuleNotFoundError as error:
-        raise ModuleNotFoundError(
-            "Checkpoints need Orbax. Install orbax-checkpoint, or nfopt's `checkpoint` extra."
-        ) from error
-    return Folder(directory, keep)
+        stored = hosts.each(lambda: reader.read(self._folder.arrays_of(step), entries, shardings))
+        for name in (name for name, sharding in shardings.items() if sharding is None):
+            stored[name] = jax.device_put(stored[name])  # where a large one is checked sooner
+        hosts.each(reader.check_sums, entries, stored)
+        return hosts.each(request.fill, stored), step, request

@@ -3,7 +3,8 @@
     format     1
     step       the number of train steps
     arrays     for each: its name in Orbax, keys, shape, dtype, checksum, and a key's key_impl
-    plain      for each leaf of plain data that is not an array: keys, type and text. Not in 0.1
+    non_finite how many arrays hold a NaN or an infinity: among the params, and among the rest
+    plain      for each leaf of plain data that is not an array: keys, type and text
     axis       only where the state keeps a leading axis: its length, the keys of the arrays that
                have it, and whether its entries are replicas of one run
     empty      the fields of the state that are empty mappings
@@ -15,6 +16,7 @@ For a dict of states and plain data:
     format     2
     step       the sum of the states' steps
     arrays     as above, of them all. The keys start with that in the dict
+    non_finite as above
     states     by key: each one's step, plain, axis, empty and optimizer, as above
     data       by key: see `data.py`
     crc32      of all the above
@@ -26,24 +28,28 @@ Arrays are named by number, since Orbax confuses the paths `a.b/c` and `a/b.c`.
 """
 
 import json
-import math
-import zlib
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nfopt.arrays.checksums import checksum
 from nfopt.arrays.trees import Flat, Keys, is_array
-from nfopt.checkpoints import arrays, plain, record
-from nfopt.checkpoints.faults import DamageError as DamageError
+from nfopt.checkpoints import arrays, changes, plain
+from nfopt.checkpoints.faults import DamageError, NewerFormatError
+from nfopt.checkpoints.hosts import crc
 from nfopt.errors import NfoptError, some
 from nfopt.hypers import Hyper
 from nfopt.train.body import TrainState
 
 SINGLE, DICT = 1, 2  # the formats
+
+STEP = re.compile(r"0|[1-9][0-9]*")  # the name of a step's folder, which holds these items
+ARRAYS, MANIFEST, CLAIM = "arrays", "manifest", "nfopt_claim.txt"
+NOTES, COMMIT = "_CHECKPOINT_METADATA", "commit_success.txt"  # as Orbax names them
+ITEMS = (ARRAYS, MANIFEST, NOTES, CLAIM, COMMIT)
 
 Json = dict[str, Any]
 
@@ -75,23 +81,6 @@ def type_of(leaf: Any) -> Json:
     return {"shape": list(leaf.shape), "dtype": leaf.dtype.name, "key_impl": impl}
 
 
-def array_name(index: int) -> str:
-    return f"a{index}"
-
-
-def listed(leaves: list[tuple[Keys, Any]], stored: Json) -> list[Json]:
-    """The entries of these leaves, whose arrays it adds to `stored` under the next names."""
-    names = [array_name(len(stored) + index) for index in range(len(leaves))]
-    named = list(zip(names, leaves, strict=True))
-    new = {name: arrays.storable(arrays.raw(leaf)) for name, (_, leaf) in named}
-    stored |= new
-    sums = checksums(new)
-    return [
-        {"name": name, "keys": list(keys), **type_of(leaf), "checksum": sums[name]}
-        for name, (keys, leaf) in named
-    ]
-
-
 def notes_on(state: TrainState, optimizer: Json, axis: Json | None) -> Json:
     """All that a manifest says of a state besides its arrays."""
     return {
@@ -116,49 +105,35 @@ def states_in(manifest: Json) -> dict[str | None, Json]:
     return {name: x | {"arrays": arrays_of(name)} for name, x in manifest["states"].items()}
 
 
-def checksums(stored: Mapping[str, Any]) -> dict[str, int]:
-    sums = {}
-    for name, array in stored.items():
-        sums[name] = checksum(array)
-        # Queued, NumPy arrays would all be on the device at once, and collectives deadlock on CPUs.
-        if isinstance(array, np.ndarray) or sums[name].sharding.num_devices > 1:
-            sums[name].block_until_ready()
-    return {name: int(total) for name, total in sums.items()}
-
-
-def check_sums(entries: list[Json], sums: Mapping[str, int]) -> None:
-    if bad := [path_of(entry) for entry in entries if entry["checksum"] != sums[entry["name"]]]:
-        raise DamageError(f"the checksum of {some(bad)} is wrong")
-
-
-def batches(entries: list[Json], most_bytes: int) -> Iterator[list[Json]]:
-    """The entries in batches of at most that size, or of one array."""
-    batch: list[Json] = []
-    total = 0
-    for entry in entries:
-        size = math.prod(entry["shape"]) * jnp.dtype(entry["dtype"]).itemsize
-        if batch and total + size > most_bytes:
-            yield batch
-            batch, total = [], 0
-        batch.append(entry)
-        total += size
-    yield batch
+def params_in(state: Json) -> dict[Keys, jax.ShapeDtypeStruct]:
+    """The shapes of the model in a state's part of a manifest, without any leading axis."""
+    with_axis = state["axis"]["arrays"] if "axis" in state else []
+    return {
+        tuple(x["keys"]): jax.ShapeDtypeStruct(
+            x["shape"][x["keys"] in with_axis :], jnp.dtype(x["dtype"])
+        )
+        for x in state["arrays"]
+        if x["keys"][0] == "params"
+    }
 
 
 def is_same_state(saved: Json, now: Json) -> bool:
-    """Whether two manifests describe one state, though an older release wrote the first."""
+    """Whether a manifest that was read describes the same state as a new one."""
     before, after = states_in(saved), states_in(now)
     if before.keys() != after.keys() or saved["arrays"] != now["arrays"]:
         return False
     return json.dumps(saved.get("data")) == json.dumps(now.get("data")) and all(
-        all(old[key] == after[name][key] for key in ("step", "plain", "empty") if key in old)
-        and not record.differences(old["optimizer"], after[name]["optimizer"])
+        all(old[key] == after[name][key] for key in ("step", "empty"))
+        and (old["plain"] == after[name]["plain"] or old["omits"] == "data")
+        and not changes.differences(old["optimizer"], after[name]["optimizer"])
         for name, old in before.items()
     )
 
 
-def crc(content: Any) -> int:
-    return zlib.crc32(json.dumps(content, sort_keys=True).encode())
+def step_at_start(text: bytes | None) -> int | None:
+    """The step that the first bytes of a manifest name, if they are a manifest's."""
+    found = re.match(rb'\{"format": \d+, "step": (\d+), "arrays": \[', text or b"")
+    return int(found[1]) if found else None
 
 
 def sealed(content: Json) -> Json:
@@ -173,7 +148,7 @@ def verified(manifest: Any, step: int) -> Json:
     if manifest.get("crc32") != crc(content):
         raise DamageError("its manifest does not match its checksum")
     if manifest["format"] not in (SINGLE, DICT):
-        raise NfoptError(
+        raise NewerFormatError(
             f"It has format {manifest['format']}, and this version of nfopt reads formats "
             f"{SINGLE} and {DICT}. Upgrade nfopt."
         )
@@ -187,14 +162,14 @@ def path_of(entry: Json) -> str:
 
 
 def check_fit(
-    entries: list[Json], data: Mapping[Keys, Any], like: Mapping[Keys, Any], knows_plain: bool
+    entries: list[Json], data: Mapping[Keys, Any], like: Mapping[Keys, Any], omits: str | None
 ) -> None:
     """Raises unless the stored arrays and plain data are exactly those of the template."""
     stored = {tuple(entry["keys"]): entry for entry in entries}
     needed = [
         keys
         for keys, leaf in like.items()
-        if plain.is_numeric(leaf) or (knows_plain and leaf is not None and plain.is_plain(leaf))
+        if not (leaf is None or plain.is_code(leaf) or plain.was_omitted(leaf, omits))
     ]
     problems = []
     if missing := [keys for keys in needed if keys not in stored and keys not in data]:

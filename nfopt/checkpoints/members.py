@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import jax
 
 from nfopt.arrays import devices
+from nfopt.arrays.trees import Keys
+from nfopt.checkpoints.data import children
 from nfopt.errors import NfoptError, brief, located, some
 from nfopt.optimizers.base import Optimizer
 from nfopt.train.body import TrainState
@@ -50,6 +52,7 @@ def checked_optimizers(opts: Any) -> Optimizers:
 def split(given: Any, opts: Optimizers) -> tuple[list[Member], dict[str, Any]]:
     """The states and the plain data, in an order that all hosts share."""
     states: dict[Any, TrainState]
+    _refuse_cycles(given, (), ())
     if isinstance(given, TrainState):
         states, data = {None: given}, {}
     elif isinstance(given, Mapping) and given:
@@ -85,6 +88,16 @@ def split_whole(given: Any, opts: Optimizers) -> tuple[list[Member], dict[str, A
             "all the states together."
         )
     return members, data
+
+
+def _refuse_cycles(node: Any, keys: Keys, outer: tuple[int, ...]) -> None:
+    if id(node) in outer:
+        raise NfoptError(
+            f"The {type(node).__name__} at {brief('/'.join(keys))} holds itself, and a checkpoint "
+            "is a tree. Remove that reference."
+        )
+    for name, child in (children(node) or ({}, None))[0].items():
+        _refuse_cycles(child, (*keys, name), (*outer, id(node)))
 
 
 def _paired(names: list[Any], opts: Optimizers) -> Mapping[Any, Optimizer | None]:

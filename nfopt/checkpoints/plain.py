@@ -2,7 +2,6 @@
 
 import base64
 import functools
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from nfopt.arrays.trees import Keys, is_array
-from nfopt.errors import some
+from nfopt.errors import NfoptError, brief
 
 # By the name in the manifest: the type, to text, and from text.
 _KINDS: dict[str, tuple[Any, Any, Any]] = {
@@ -19,14 +18,19 @@ _KINDS: dict[str, tuple[Any, Any, Any]] = {
     "int": (int, hex, lambda text: int(text, 16)),
     "float": (float, float.hex, float.fromhex),
     "complex": (complex, complex.__repr__, complex),
-    "bytes": (bytes | bytearray, lambda x: base64.b64encode(x).decode(), base64.b64decode),
+    "bytes": (bytes, lambda x: base64.b64encode(x).decode(), base64.b64decode),
+    "bytearray": (bytearray, bytearray.hex, bytearray.fromhex),
 }
+_UNSTORABLE = "gGm"  # NumPy's long doubles, and its spans of time
 
 
 def is_numeric(leaf: Any) -> bool:
     """Whether a leaf is stored as an array."""
+    if isinstance(leaf, np.ndarray) and type(leaf) not in (np.ndarray, np.memmap):
+        return False  # It has more than its numbers, such as a mask.
     if isinstance(leaf, np.ndarray | np.generic):
-        return leaf.dtype == bool or jnp.issubdtype(leaf.dtype, jnp.number)
+        is_number = leaf.dtype == bool or jnp.issubdtype(leaf.dtype, jnp.number)
+        return is_number and leaf.dtype.isnative and leaf.dtype.char not in _UNSTORABLE
     return is_array(leaf) or isinstance(leaf, float) or _is_int64(leaf)
 
 
@@ -74,21 +78,27 @@ def typed_like(value: Any, like: Any) -> Any:
     return type(like)(value) if is_variant and not keeps_type else value
 
 
-def warn_of_objects(leaves: Mapping[Keys, Any], place: str, stacklevel: int) -> None:
-    """Names the leaves that a checkpoint cannot hold, other than functions."""
-    objects = [
-        "/".join(keys)
-        for keys, leaf in leaves.items()
-        if not (is_numeric(leaf) or is_plain(leaf) or _is_function(leaf))
-    ]
-    if objects:
-        warnings.warn(
-            f"{place} cannot hold the object at {some(objects)}, so restore takes it from the "
-            "template. To have it saved, make it arrays, numbers or strings, in dicts and lists.",
-            stacklevel=stacklevel + 1,
-        )
+def is_code(leaf: Any) -> bool:
+    """Whether it is a function, class or dtype. An instance with `__call__` may have a state."""
+    is_named = callable(leaf) and hasattr(leaf, "__name__")
+    return is_named or isinstance(leaf, functools.partial | np.dtype)
 
 
-def _is_function(leaf: Any) -> bool:
-    """An instance with `__call__` is none: it may have a state."""
-    return isinstance(leaf, functools.partial) or (callable(leaf) and hasattr(leaf, "__name__"))
+def was_omitted(leaf: Any, omits: str | None) -> bool:
+    """Whether an earlier release left such a leaf out of a checkpoint. See `older.upgraded`."""
+    if omits is None or leaf is None or is_numeric(leaf) or is_code(leaf):
+        return False
+    return omits == "data" or not is_plain(leaf)
+
+
+def refusal(keys: Keys, leaf: Any) -> NfoptError:
+    """The error for a leaf that a checkpoint cannot hold."""
+    what, fix = type(leaf).__name__, "Make it arrays, numbers or strings, in dicts and lists."
+    if isinstance(leaf, np.random.Generator):
+        fix = "Save its bit_generator.state, and assign that again after a restore."
+    elif isinstance(leaf, np.ma.MaskedArray):
+        fix = "Save its data and its mask as two arrays."
+    elif type(leaf) is np.ndarray:
+        what += f" of dtype {leaf.dtype}"
+        fix = fix if leaf.dtype.isnative else "Convert it with x.astype(x.dtype.newbyteorder('='))."
+    return NfoptError(f"A checkpoint cannot hold the {what} at {brief('/'.join(keys))}. {fix}")

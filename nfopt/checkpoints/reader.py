@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,11 +12,14 @@ import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
+from nfopt.arrays.checksums import checksums
 from nfopt.arrays.trees import is_array
-from nfopt.checkpoints import disk, faults
+from nfopt.checkpoints import faults, files
 from nfopt.checkpoints.faults import DamageError
 from nfopt.checkpoints.manifest import Json, path_of
 from nfopt.errors import some
+
+BATCH_BYTES = 2**30  # read at once to verify a step, as all of it may not fit in a host
 
 
 def read(path: epath.Path, entries: list[Json], shardings: Mapping[str, Any]) -> Json:
@@ -27,7 +31,6 @@ def read(path: epath.Path, entries: list[Json], shardings: Mapping[str, Any]) ->
     arrays = {entry["name"]: np.zeros(entry["shape"], jnp.dtype(entry["dtype"])) for entry in empty}
 
     def read_the_rest() -> None:
-        disk.refresh(path)
         names = [entry["name"] for entry in entries if entry["name"] not in arrays]
         placed = {n: ocp.ArrayRestoreArgs(sharding=shardings[n]) for n in names if shardings.get(n)}
         on_host = {n: ocp.RestoreArgs(restore_type=np.ndarray) for n in names if n not in placed}
@@ -35,7 +38,7 @@ def read(path: epath.Path, entries: list[Json], shardings: Mapping[str, Any]) ->
             raise min(errors, key=faults.is_damage)
 
     # Orbax would report an index that it may not read as one that is missing.
-    disk.read(path / "_METADATA", 1)
+    files.read(path / "_METADATA", 1)
     try:
         faults.retried(read_the_rest, path)
     except Exception as error:
@@ -46,6 +49,23 @@ def read(path: epath.Path, entries: list[Json], shardings: Mapping[str, Any]) ->
     if changed := [path_of(entry) for entry in entries if not _fits(entry, arrays[entry["name"]])]:
         raise DamageError(f"the checksum of {some(changed)} is wrong")
     return arrays
+
+
+def check_sums(entries: list[Json], arrays: Json) -> None:
+    sums = checksums(arrays)
+    if bad := [path_of(entry) for entry in entries if entry["checksum"] != sums[entry["name"]]]:
+        raise DamageError(f"the checksum of {some(bad)} is wrong")
+
+
+def verify(path: epath.Path, manifest: Json) -> None:
+    """Raises `DamageError` unless all the arrays are sound. It reads them on this host alone."""
+    batches: dict[int, list[Json]] = {}
+    total = 0
+    for entry in manifest["arrays"]:
+        batches.setdefault(total // BATCH_BYTES, []).append(entry)
+        total += math.prod(entry["shape"]) * jnp.dtype(entry["dtype"]).itemsize
+    for entries in batches.values():
+        check_sums(entries, read(path, entries, {}))
 
 
 class _ReadsWhatItCan:

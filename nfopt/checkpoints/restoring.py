@@ -1,13 +1,45 @@
 """From a manifest and a template to the arrays to read, and from those to what `restore` gives."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
-from nfopt.checkpoints import arrays, data, manifest, members, record
+from nfopt.checkpoints import arrays, changes, data, hosts, manifest, members, older, record
+from nfopt.checkpoints.faults import DamageError
+from nfopt.checkpoints.folder import Folder
 from nfopt.checkpoints.manifest import Json
 from nfopt.checkpoints.members import Member, Optimizers
 from nfopt.checkpoints.template import Template, without_template
-from nfopt.errors import NfoptError, brief, some
+from nfopt.errors import NfoptError, brief, located, some
 from nfopt.optimizers.holder import engine_of
+
+T = TypeVar("T")
+
+
+def newest_sound(
+    folder: Folder, read: Callable[[int], T], step: int | None = None
+) -> tuple[T | None, dict[int, str]]:
+    """What `read` gives for `step` or for the newest sound one, and reports on the damaged ones.
+
+    `None` if there is no checkpoint. One that is pruned while it is read was not damaged.
+    """
+    reports: dict[int, str] = {}
+
+    def next_to_try() -> int | None:
+        if step is None:
+            return folder.newest(but=reports)
+        return None if reports else folder.require(step)
+
+    while (number := hosts.first(next_to_try)) is not None:
+        with located(folder.place(number)):
+            try:
+                return read(number), reports
+            except DamageError as error:
+                if hosts.first(folder.step_in, number) is not None:
+                    reports[number] = f"{folder.place(number)} is damaged: {error}."
+    if reports:
+        fix = "Restore another step." if step is not None else "No sound checkpoint is left."
+        raise NfoptError(f"{' '.join(reports.values())} {fix}")
+    return None, {}
 
 
 class Request:
@@ -95,14 +127,14 @@ def _template(member: Member, content: Json, adopt: bool) -> Template:
         return Template(like, content, None)
     if opt is not None and not adopt:
         plan = engine_of(opt).plan
-        if moved := record.moved_by_boxes(content["optimizer"], plan):
+        if moved := older.moved_by_boxes(content["optimizer"], plan):
             return Template(like, content, opt, moved)
         _check_optimizer(content["optimizer"], record.record(plan))
     return Template(like, content, member.optimizer("adopt") if adopt else None)
 
 
 def _check_optimizer(saved: Json, now: Json) -> None:
-    if found := record.differences(saved, now):
+    if found := changes.differences(saved, now):
         more = f"; and {len(found) - 6} more" if len(found) > 6 else ""
         raise NfoptError(
             f"It was saved with another optimizer: {'; '.join(found[:6])}{more}. If that is meant, "

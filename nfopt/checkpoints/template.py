@@ -33,7 +33,7 @@ class Template:
 
     Args:
         adopter: The optimizer that is to adopt the saved states, if one is.
-        moved: From `record.moved_by_boxes`, for a warning.
+        moved: From `older.moved_by_boxes`, for a warning.
     """
 
     def __init__(
@@ -51,8 +51,14 @@ class Template:
         kept, carriers = content.get("axis"), axis.carriers(like, lead)
         fits_axis = kept is not None and lead == (kept["length"],)
         self._cut = set() if kept is None or fits_axis else _to_cut(kept, lead)
+        self._rows: int | slice = 0  # that the template gets of those
+        if own_rows := axis.rows_of_this_host(kept, self._marked):
+            self._rows, fits_axis = own_rows, True
+        left = list(lead) if own_rows else []
         entries = [
-            {**entry, "shape": entry["shape"][1:]} if tuple(entry["keys"]) in self._cut else entry
+            entry | {"shape": left + entry["shape"][1:]}
+            if tuple(entry["keys"]) in self._cut
+            else entry
             for entry in content["arrays"]
         ]
         shapes = {tuple(entry["keys"]): entry["shape"] for entry in entries}
@@ -71,12 +77,12 @@ class Template:
 
         loose = ("step", "opt_states", "ema_model_state") if adopter else ("step",)
         self._wanted = {k: x for k, x in manifest.leaves_of(self._one).items() if k[0] not in loose}
-        self._plain = plain.values(content.get("plain", []))
+        self._plain = plain.values(content["plain"])
         manifest.check_fit(
             [entry for entry in entries if entry["keys"][0] not in loose],
             {k: x for k, x in self._plain.items() if k[0] not in loose},
             self._wanted,
-            knows_plain="plain" in content,
+            content["omits"],
         )
         self.shardings = {
             entry["name"]: arrays.read_sharding(leaf)
@@ -90,7 +96,7 @@ class Template:
         leaves = {k: plain.typed_like(x, self._wanted.get(k)) for k, x in self._plain.items()}
         for entry in self.entries:
             keys, array = tuple(entry["keys"]), stored.pop(entry["name"])
-            array = array[0, ...] if keys in self._cut else array
+            array = array[self._rows, ...] if keys in self._cut else array
             like = self._wanted.get(keys)
             # What is to be spread waits on the host, where it takes no room from a device.
             waits = keys in self._spread or (keys[0] == "opt_states" and self._spreads_states)
@@ -115,7 +121,15 @@ class Template:
 
     def warn(self, place: str) -> None:
         """Says what the result has not got from the checkpoint."""
-        plain.warn_of_objects(self._wanted, place, stacklevel=4)
+        omitted = (
+            k for k, x in self._wanted.items() if plain.was_omitted(x, self._content["omits"])
+        )
+        if paths := ["/".join(keys) for keys in omitted if not plain.is_plain(self._wanted[keys])]:
+            warnings.warn(
+                f"{place} is from a release that did not save the object at {some(paths)}, so that "
+                "comes from the template.",
+                stacklevel=4,
+            )
         if self._moved:
             warnings.warn(
                 f"{place} is from nfopt 0.1, whose globs missed the arrays in Flax's metadata "
@@ -161,7 +175,7 @@ def without_template(content: Json, stored: Json) -> TrainState:
         tuple(entry["keys"]): arrays.shaped_like(stored.pop(entry["name"]), None, entry["key_impl"])
         for entry in content["arrays"]
     }
-    return nested(leaves | plain.values(content.get("plain", [])), content["empty"])
+    return nested(leaves | plain.values(content["plain"]), content["empty"])
 
 
 def nested(leaves: dict[Keys, Any], empty: list[str]) -> TrainState:
@@ -174,7 +188,7 @@ def _asked_for(like: TrainState, content: Json) -> Json:
     """The manifest, without the fields that a template leaves out."""
     optional = TrainState._fields if like.opt_states is None else ("loss_scale",)
     fields = {n for n, tree in like._asdict().items() if tree is not None or n not in optional}
-    lists = (name for name in ("arrays", "plain") if name in content)
+    lists = ("arrays", "plain")
     return content | {name: [x for x in content[name] if x["keys"][0] in fields] for name in lists}
 
 

@@ -1,12 +1,11 @@
-"""Writing a checkpoint with Orbax, in the background."""
+"""Handing one step to Orbax, which writes it, synchronises the hosts and commits it."""
 
-import asyncio
-import concurrent.futures
-import contextlib
+import collections
 import fnmatch
+import itertools
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -15,194 +14,133 @@ import orbax.checkpoint as ocp
 import tensorstore as ts
 from etils import epath
 
-from nfopt.checkpoints import disk, hosts, manifest as manifests
-from nfopt.checkpoints.faults import DamageError, brief
-from nfopt.checkpoints.folder import ARRAYS, COMMIT, MANIFEST, NOTES, Folder
-from nfopt.checkpoints.manifest import Json
-from nfopt.errors import NfoptError, some
+from nfopt.checkpoints import files, manifest as manifests
+from nfopt.checkpoints.manifest import ARRAYS, COMMIT, MANIFEST, Json
+from nfopt.errors import some
 
-BATCH_BYTES = 2**30  # read at once to verify a step, as all of it may not fit in a host
-_CHECK_DISK = "Check that the disk is writable and has room"
+TIMEOUT = 24 * 3600  # seconds, for a slow disk or host. JAX itself notices a host that has died.
+_BARRIERS = 2  # that Orbax passes in the background: before it commits, and after
+
+_saves = itertools.count()
 
 
-class Writer:
-    """Saves one step at a time. Every host writes its shards, and the first does the rest."""
+class Write:
+    """One step on its way into a folder that is ready for it. Every host makes one.
 
-    def __init__(self, folder: Folder) -> None:
-        self._folder = folder
-        self._pending: concurrent.futures.Future[None] | None = None
+    It is made once the arrays have left the devices, and `wait` sees the rest through.
 
-    def make_way(self, step: int, manifest: Json, suspects: set[int]) -> tuple[bool, list[str]]:
-        """Sets damaged steps aside, and raises if a sound one is in the way.
+    Args:
+        may_commit: Called on the first host before the hosts' parts are merged, and `is_sound`
+            after that. Either stops the commit by raising.
+    """
 
-        Returns whether the state is saved already, and a report on each newly found damage.
-        """
-        damaged, is_saved = {}, False
-        for other in reversed(self._folder.steps()):
-            if other not in suspects and (other < step or is_saved):
-                continue
-            try:
-                found = self._verified(other)
-            except DamageError as error:
-                damaged[other] = error
-                continue
-            if other >= step and not (is_saved := manifests.is_same_state(found, manifest)):
-                raise self._taken(step, other)
-        with self._saving():
-            for other in damaged:
-                self._folder.set_aside(other)
-        news = [(other, error) for other, error in damaged.items() if other not in suspects]
-        return is_saved, [
-            f"Checkpoint {self._folder.path / str(other)} is damaged: {error}."
-            for other, error in news
-        ]
+    def __init__(
+        self,
+        folder: epath.Path,
+        manifest: Json,
+        arrays: Mapping[str, Any],
+        may_commit: Callable[[], None],
+        is_sound: Callable[[], None],
+    ) -> None:
+        self._name, self._passed = f"nfopt_save_{next(_saves)}", 0
+        self._barrier = ocp.multihost.get_barrier_sync_fn()
+        self._failure: Exception | None = None
 
-    def roll_back(self, step: int) -> None:
-        """Sets the later steps aside, once this one is known to be sound."""
+        items = ocp.handlers.DefaultCheckpointHandlerRegistry()
+        items.add(ARRAYS, ocp.args.PyTreeSave, _Arrays(manifest["arrays"], may_commit))
+        items.add(MANIFEST, ocp.args.JsonSave, ocp.JsonCheckpointHandler())
+        options = ocp.AsyncOptions(
+            TIMEOUT, self._meet, is_sound, create_directories_asynchronously=False
+        )
+        shared = ocp.CompositeOptions(temporary_path_class=_InPlace, async_options=options)
+        self._orbax = ocp.AsyncCheckpointer(
+            ocp.CompositeCheckpointHandler(composite_options=shared, handler_registry=items),
+            async_options=options,
+            temporary_path_class=_InPlace,
+            checkpoint_metadata_store=ocp.metadata.metadata_store(
+                enable_write=True, blocking_write=True
+            ),
+        )
+        both = {ARRAYS: ocp.args.PyTreeSave(arrays), MANIFEST: ocp.args.JsonSave(manifest)}
         try:
-            self._verified(step)
-        except DamageError as error:
-            raise NfoptError(
-                f"Checkpoint {self._folder.path / str(step)} is damaged: {error}. Nothing was "
-                "moved. Roll back to another step."
-            ) from error
-        with _explained(
-            f"Rolling back {self._folder.path}",
-            f"No checkpoint is lost. {_CHECK_DISK}, and call rollback({step}) again.",
-        ):
-            self._folder.roll_back(step)
-
-    def start(self, step: int, manifest: Json, arrays: Mapping[str, Any]) -> None:
-        """Returns once the arrays have left the devices. `wait` sees the rest through."""
-        if not hosts.can_meet_in_background():
-            raise NfoptError("To save from several hosts, call jax.distributed.initialize() first.")
-        everyone, handler = hosts.Hosts(), _handler()
-        with self._saving():
-            name = everyone.first(lambda: self._folder.new_draft(step))
-        path, args = self._folder.path / name / ARRAYS, ocp.args.PyTreeSave(arrays)
-        with concurrent.futures.ThreadPoolExecutor(1) as pool:  # A notebook's thread has a loop.
-            started = pool.submit(lambda: asyncio.run(handler.async_save(path, args=args)))
-
-        def finish() -> None:
-            with self._saving(), contextlib.closing(handler):
-                try:
-                    everyone.each(lambda: [write.result() for write in started.result()])
-                    everyone.first(lambda: self._commit(step, name, manifest, handler))
-                except Exception:
-                    if not everyone.first(lambda: self._give_up(step, name, manifest)):
-                        raise
-
-        background = concurrent.futures.ThreadPoolExecutor(1, "nfopt-save")
-        self._pending = background.submit(finish)
-        background.shutdown(wait=False)
+            self._orbax.save(folder, args=ocp.args.Composite(**both))
+        except Exception as error:
+            self._failure = error
 
     def wait(self) -> None:
-        if self._pending is not None:
-            concurrent.futures.wait([self._pending])  # After a Ctrl-C here, it is still pending.
-            done, self._pending = self._pending, None
-            done.result()
-
-    def _commit(self, step: int, name: str, manifest: Json, handler: Any) -> None:
-        draft = self._folder.path / name
-        disk.refresh(draft)
-        handler.finalize(_literal(draft / ARRAYS))
-        _check_whole(draft / ARRAYS, manifest["arrays"])
-        disk.write(draft / MANIFEST / "metadata", json.dumps(manifest))
-        _write_orbax_notes(draft)
-        if not self._folder.publish(step, name):
-            raise self._taken(step, step)
+        """Returns once the step is committed, or raises what this host has met."""
         try:
-            self._folder.tidy(step)
-        except Exception as error:
-            raise NfoptError(
-                f"Step {step} is saved in {self._folder.path}, but removing older ones failed: "
-                f"{brief(error)}. The next save tries again."
-            ) from error
+            self._orbax.close()
+            if self._failure:
+                raise self._failure
+        except Exception:
+            # Orbax would leave the others waiting. The first then finds what this host has missed.
+            while self._passed < _BARRIERS:
+                self._meet(key="", timeout_ms=TIMEOUT * 1000)
+            raise
 
-    def _give_up(self, step: int, name: str, manifest: Json) -> bool:
-        """Removes a failed draft. Returns whether another writer has saved the same state."""
-        with contextlib.suppress(Exception):  # The first failure says more.
-            self._folder.discard(name)
-        newest = max(self._folder.steps(), default=-1)
-        if newest < step or self._folder.claim(step) == name:
-            return False
-        if newest > step or not manifests.is_same_state(self._verified(step), manifest):
-            raise self._taken(step, newest)
-        return True
+    def _meet(self, *, key: str, timeout_ms: int) -> None:
+        self._passed += 1
+        self._barrier(key=f"{self._name}_{self._passed}", timeout_ms=timeout_ms)
 
-    def _verified(self, step: int) -> Json:
-        """The manifest of a checkpoint whose arrays are sound."""
-        content = self._folder.read_manifest(step)
-        for entries in manifests.batches(content["arrays"], BATCH_BYTES):
-            sums = manifests.checksums(self._folder.read_arrays(step, entries, {}))
-            manifests.check_sums(entries, sums)
-        return content
 
-    def _taken(self, step: int, other: int) -> NfoptError:
-        return NfoptError(
-            f"Cannot save step {step}: {self._folder.path} already has another state of step "
-            f"{other}. Resume from it with restore, call rollback with the step that this run "
-            "went on from, or save to a new folder."
+class _InPlace(ocp.path.atomicity.CommitFileTemporaryPath):
+    """Orbax's way on a bucket, for a folder that is there already and may hold a user's files."""
+
+    def get_final(self) -> epath.Path:
+        """What Orbax must not find before it starts."""
+        return self.get() / COMMIT
+
+    async def create(self) -> epath.Path:
+        return self.get()
+
+
+class _Arrays(ocp.PyTreeCheckpointHandler):
+    """Orbax's handler, which also checks that the arrays of every host have arrived."""
+
+    def __init__(self, entries: list[Json], may_commit: Callable[[], None]) -> None:
+        # Without Orbax's store of array metadata, in which a host's failure makes the first wait.
+        writers = ocp.type_handlers.create_type_handler_registry(
+            (np.ndarray, ocp.type_handlers.NumpyHandler(deepcopy_host_arrays=False)),
+            (jax.Array, ocp.type_handlers.ArrayHandler(array_metadata_store=None)),
         )
+        super().__init__(type_handler_registry=writers)
+        self._entries, self._may_commit = entries, may_commit
 
-    def _saving(self) -> contextlib.AbstractContextManager[None]:
-        return _explained(
-            f"Saving a checkpoint in {self._folder.path}",
-            f"Earlier checkpoints are whole. {_CHECK_DISK}, and save again.",
-        )
+    @classmethod
+    def typestr(cls) -> str:
+        return ocp.PyTreeCheckpointHandler.typestr()
 
-
-@contextlib.contextmanager
-def _explained(task: str, fix: str) -> Iterator[None]:
-    try:
-        yield
-    except NfoptError:
-        raise
-    except Exception as error:  # Orbax and TensorStore raise many kinds for a bad disk.
-        raise NfoptError(f"{task} failed: {brief(error)}. {fix}") from error
-
-
-def _handler() -> Any:
-    """Without Orbax's store of array metadata, for which each host would wait for the first."""
-    writers = ocp.type_handlers.create_type_handler_registry(
-        (np.ndarray, ocp.type_handlers.NumpyHandler(deepcopy_host_arrays=False)),
-        (jax.Array, ocp.type_handlers.ArrayHandler(array_metadata_store=None)),
-    )
-    return ocp.PyTreeCheckpointHandler(type_handler_registry=writers)
+    def finalize(self, directory: epath.Path) -> None:
+        self._may_commit()
+        super().finalize(_literal(directory))
+        if lacking := _lacking(directory, self._entries):
+            raise OSError(
+                f"parts of {some(lacking)} did not arrive. All hosts must share the folder"
+            )
 
 
 def _literal(path: epath.Path) -> epath.Path:
     """Orbax finds the hosts' parts by a glob, which would read a `[` in the path as a pattern."""
 
     def glob(self: epath.Path, pattern: str) -> list[epath.Path]:
-        return [self / name for name in fnmatch.filter(disk.names_in(self), pattern)]
+        return [self / name for name in fnmatch.filter(files.names_in(self), pattern)]
 
     return type("LiteralPath", (type(path),), {"glob": glob})(path)
 
 
-def _check_whole(path: epath.Path, entries: list[Json]) -> None:
-    """Raises unless the merged index lists every chunk of every array."""
-    store: Any = ts.KvStore.open({"driver": "ocdbt", "base": disk.store_of(path)}).result()
-    files: dict[str, int] = {}
-    for key in store.list().result():
-        name = key.decode().partition("/")[0]
-        files[name] = files.get(name, 0) + 1
+def _lacking(path: epath.Path, entries: list[Json]) -> list[str]:
+    """The arrays of which the merged index does not list every chunk."""
+    info = ocp.type_handlers.ParamInfo(name="", parent_dir=path, ts_context=ts.Context())
+    base = ocp.type_handlers.get_json_tspec_read(info, use_ocdbt=True)["kvstore"]["base"]
+    store: Any = ts.KvStore.open({"driver": "ocdbt", "base": base}).result()
+    listed = collections.Counter(key.decode().partition("/")[0] for key in store.list().result())
     stored = [entry for entry in entries if 0 not in entry["shape"]]
     reads = [store.read(f"{entry['name']}/.zarray") for entry in stored]
     lacking = []
     for entry, read in zip(stored, reads, strict=True):
         chunk = json.loads(read.result().value or "{}").get("chunks", entry["shape"])
         chunks = math.prod(-(-a // b) for a, b in zip(entry["shape"], chunk, strict=True))
-        if files.get(entry["name"]) != 1 + chunks:
+        if listed[entry["name"]] != 1 + chunks:
             lacking.append(manifests.path_of(entry))
-    if lacking:
-        raise OSError(f"parts of {some(lacking)} did not arrive. All hosts must share the folder")
-
-
-def _write_orbax_notes(draft: epath.Path) -> None:
-    """What Orbax's `CheckpointManager` needs to open the step."""
-    handlers = {ARRAYS: ocp.PyTreeCheckpointHandler, MANIFEST: ocp.JsonCheckpointHandler}
-    notes = {"item_handlers": {item: handler.typestr() for item, handler in handlers.items()}}
-    disk.write(draft / NOTES, json.dumps(notes))
-    for item in handlers:
-        disk.write(draft / item / COMMIT, "committed")
+    return lacking

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from nfopt.arrays.trees import PyTree, count_bytes
-from nfopt.checkpoints import record
+from nfopt.checkpoints import changes, record
 from nfopt.cli import memory
 from nfopt.config.read import build, recipe_in
 from nfopt.config.recipe import Recipe
@@ -43,7 +43,7 @@ def check(
     plan, spec = engine_of(opt).plan, engine_of(opt).spec
     if params is None:
         return plan, "\n".join([*_groups(plan, recipe), "", _valid(path, alone=True)])
-    if saved and (found := record.differences(saved, record.record(plan))):
+    if saved and (found := changes.differences(saved, record.record(plan))):
         warnings.warn(
             f"The checkpoint was saved with another optimizer: {'; '.join(found[:6])}. To resume "
             "with this one, call restore(state, adopt=True).",

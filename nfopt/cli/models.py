@@ -14,15 +14,13 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-
 import nfopt
 from nfopt.arrays.boxes import Box
 from nfopt.arrays.trees import Flat, PyTree, is_trainable, nest
-from nfopt.checkpoints.manager import open_folder
-from nfopt.checkpoints.manifest import DamageError, Json, states_in
-from nfopt.errors import NfoptError, brief, located, some, suggest
+from nfopt.checkpoints.folder import Folder
+from nfopt.checkpoints.manifest import Json, params_in, states_in
+from nfopt.checkpoints.restoring import newest_sound
+from nfopt.errors import NfoptError, brief, some, suggest
 
 
 @contextmanager
@@ -96,36 +94,27 @@ def from_checkpoint(directory: str) -> tuple[PyTree, Json]:
     """
     key = None
     try:
-        folder = open_folder(directory, keep=None)
-        if not folder.steps() and (parts := re.fullmatch(r"(.+):(?![/\\])(.+)", directory)):
+        folder = Folder(directory)
+        if folder.newest(but=()) is None and (
+            parts := re.fullmatch(r"(.+):(?![/\\])(.+)", directory)
+        ):
             directory, key = parts[1], parts[2]
-            folder = open_folder(directory, keep=None)
+            folder = Folder(directory)
     except ModuleNotFoundError as error:
         raise NfoptError(str(error)) from error
-    if not (steps := folder.steps()):
+    state, reports = newest_sound(folder, lambda step: _picked(folder.read_manifest(step), key))
+    if state is None:
         raise NfoptError(
             f"{directory} has no checkpoint. Give the run's folder, which has one for each step."
         )
-    for step in reversed(steps):
-        with located(f"Checkpoint {folder.path / str(step)}"):
-            try:
-                manifest = _picked(folder.read_manifest(step), key)
-                break
-            except DamageError as error:
-                warnings.warn(f"Checkpoint {step} is damaged: {error}.", stacklevel=1)
-    else:
-        raise NfoptError(f"The manifest of every checkpoint in {directory} is damaged.")
+    for report in reports.values():
+        warnings.warn(report, stacklevel=1)
     entries: list[tuple[Any, Any]] = []
-    for entry in manifest["arrays"]:
-        *outer, name = entry["keys"]
-        has_axis = entry["keys"] in (manifest.get("axis") or {}).get("arrays", ())
-        shape: Any = jax.ShapeDtypeStruct(entry["shape"][has_axis:], jnp.dtype(entry["dtype"]))
-        if name == "value" and "/".join(entry["keys"][1:]) in manifest["optimizer"].get(
-            "boxed", ()
-        ):
-            outer, name, shape = outer[:-1], outer[-1], Box(shape)
-        entries.append((outer, {name: shape}))
-    return nest(entries).get("params"), manifest["optimizer"]
+    for keys, shape in params_in(state).items():
+        is_boxed = keys[-1] == "value" and "/".join(keys[1:]) in (state["optimizer"]["boxed"] or ())
+        *outer, name = keys[:-1] if is_boxed else keys
+        entries.append((outer, {name: Box(shape) if is_boxed else shape}))
+    return nest(entries).get("params"), state["optimizer"]
 
 
 def _picked(manifest: Json, key: str | None) -> Json:

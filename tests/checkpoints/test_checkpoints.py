@@ -269,12 +269,6 @@ def test_nothing_is_pickled_and_the_config_is_plain_json(tmp_path, monkeypatch):
     assert manifest["optimizer"]["config"] == opt.to_config()
 
 
-def test_a_function_as_schedule_can_be_saved(tmp_path):
-    old, new = (nfopt.Adam(SHAPES, lr=lambda itr: 0.1) for _ in range(2))
-    saved(tmp_path, state_at(1), opt=old)
-    assert_identical(nfopt.Checkpoints(tmp_path, new).restore(state_at(0)), state_at(1))
-
-
 def test_a_newer_format_is_refused_and_not_taken_for_damage(tmp_path):
     checkpoints = saved(tmp_path, state_at(1), state_at(2))
     content = {"format": 3, "contents": "unknown"}

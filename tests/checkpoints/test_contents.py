@@ -16,26 +16,33 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 import nfopt
 from nfopt import NfoptError
-from nfopt.arrays import devices
-from nfopt.checkpoints import manifest, record
+from nfopt.arrays import checksums, devices
+from nfopt.checkpoints import older, record
+from nfopt.checkpoints.changes import differences
 from tests.support.checkpoint_states import ADAM, SHAPES, assert_identical, saved, state_at
 
 needs_four = pytest.mark.skipif("jax.local_device_count() < 4", reason="needs four devices")
 
 
-def as_of_0_1(folder, step=1):
-    """Takes from a manifest what 0.1 did not write."""
-    file = folder / f"{step}/manifest/metadata"
-    content = {k: x for k, x in json.loads(file.read_text()).items() if k not in ("plain", "crc32")}
-    content["optimizer"] = record_of_0_1(content["optimizer"])
+def rewrite(folder, change):
+    file = folder / "1/manifest/metadata"
+    content = change({k: x for k, x in json.loads(file.read_text()).items() if k != "crc32"})
     crc32 = zlib.crc32(json.dumps(content, sort_keys=True).encode())
     file.write_text(json.dumps({**content, "crc32": crc32}))
 
 
-def record_of_0_1(recorded):
+def as_of_0_1(content):
+    """A manifest without what 0.1 did not write."""
+    recorded = content["optimizer"]
     groups = [{key: x[key] for key in ("paths", "settings")} for x in recorded["groups"]]
     wrappers = [{key: x[key] for key in ("name", "settings")} for x in recorded["wrappers"]]
-    return {**recorded, "groups": groups, "wrappers": wrappers}
+    rest = {k: x for k, x in content.items() if k not in ("plain", "non_finite")}
+    return rest | {"optimizer": {**recorded, "groups": groups, "wrappers": wrappers}}
+
+
+def record_of_0_1(recorded):
+    """The record as it is read from a checkpoint of 0.1."""
+    return older.upgraded(as_of_0_1({"format": 1, "optimizer": recorded}))["optimizer"]
 
 
 def stacked(*seeds, step=1):
@@ -173,7 +180,7 @@ def test_under_pmap_the_first_device_holds_the_state_and_one_array_more(tmp_path
 
         monkeypatch.setattr(owner, name, watched)
 
-    watch(manifest, "checksum")
+    watch(checksums, "_checksum_on_host")
     watch(jax, "make_array_from_single_device_arrays")
     gc.collect()
     before, small = bytes_on_first_device(), 1000
@@ -231,25 +238,58 @@ def test_plain_data_must_fit_the_template(tmp_path, like, message):
 
 def test_plain_data_that_0_1_did_not_save_comes_from_the_template(tmp_path):
     checkpoints = saved(tmp_path, with_model_state({"phase": "a", "seed": np.uint64(2**63)}))
-    as_of_0_1(tmp_path)
+    rewrite(tmp_path, as_of_0_1)
     got = checkpoints.restore(with_model_state({"phase": "b", "seed": 0}, 0))
     assert got.model_state == {"phase": "b", "seed": 2**63}
 
 
-def test_functions_come_from_the_template_and_other_objects_with_a_warning(tmp_path):
-    def state(function, name):
-        others = {"path": pathlib.Path(name), "words": np.array([name])}
-        return with_model_state({"f": function, "g": functools.partial(function), **others})
+def test_functions_and_dtypes_come_from_the_template(tmp_path):
+    def state(function, dtype):
+        return with_model_state([function, functools.partial(function), np.dtype(dtype)])
 
-    named = "object at 'model_state/path', 'model_state/words', so"
-    with pytest.warns(UserWarning, match=named) as on_save:
-        checkpoints = saved(tmp_path, state(jax.nn.relu, "old"))
-    like = state(jnp.tanh, "new")
-    with pytest.warns(UserWarning, match=named) as on_restore:
-        got = checkpoints.restore(like).model_state
-    assert all(got[name] is like.model_state[name] for name in like.model_state)
-    files = [pathlib.Path(x.filename).name for x in (*on_save, *on_restore)]
-    assert files == ["checkpoint_states.py", "test_contents.py"]
+    like = state(jnp.tanh, "f2")
+    got = saved(tmp_path, state(jax.nn.relu, "f4")).restore(like).model_state
+    assert all(a is b for a, b in zip(got, like.model_state, strict=True))
+
+
+def holding_itself():
+    items = [1]
+    items.append({"again": items})
+    return items
+
+
+REFUSED = {
+    "generator": (lambda: np.random.default_rng(0), "Generator at '.*x'. Save its bit_generator"),
+    "set": (lambda: {1, 2}, "the set at"),
+    "path": (pathlib.Path, "Path at"),
+    "masked": (lambda: np.ma.masked_equal([1, 2], 2), "MaskedArray at .* its data and its mask"),
+    "big_endian": (lambda: np.ones(2, ">f4"), "dtype >f4 at .*newbyteorder"),
+    "long_double": (lambda: np.ones(2, np.longdouble), "ndarray of dtype float"),
+    "times": (lambda: np.ones(2, "m8[s]"), "dtype timedelta64"),
+    "words": (lambda: np.array(["a"]), "dtype <U1"),
+    "subclass": (type("Settings", (dict,), {}), "the Settings at"),
+    "shape": (lambda: jax.ShapeDtypeStruct((2,), "f4"), "the ShapeDtypeStruct at"),
+    "cycle": (holding_itself, "list at '.*x/1/again' holds itself"),
+}
+
+
+@pytest.mark.parametrize("where", ["model_state", "data"])
+@pytest.mark.parametrize(("make", "message"), REFUSED.values(), ids=REFUSED)
+def test_what_would_not_come_back_exactly_is_refused(tmp_path, make, message, where):
+    value = {"x": make()}
+    whole = with_model_state(value) if where == "model_state" else {"a": state_at(1), "b": value}
+    with pytest.raises(NfoptError, match=message):
+        saved(tmp_path, whole)
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_object_in_the_template_is_refused_unless_an_earlier_release_left_it_out(tmp_path):
+    checkpoints, like = saved(tmp_path, with_model_state({})), with_model_state({"seen": {1}})
+    with pytest.raises(NfoptError, match="it lacks 'model_state/seen'"):
+        checkpoints.restore(like)
+    rewrite(tmp_path, lambda content: {k: x for k, x in content.items() if k != "non_finite"})
+    with pytest.warns(UserWarning, match="did not save the object at 'model_state/seen'"):
+        assert checkpoints.restore(like).model_state == {"seen": {1}}
 
 
 def sam(pattern, name="near", **values):
@@ -261,7 +301,7 @@ def sam(pattern, name="near", **values):
 def test_a_wrappers_values_are_compared_by_path(written):
     def found(opt):
         before = written(record.record(sam("*/w")._plan))
-        return record.differences(before, record.record(opt._plan))
+        return differences(before, record.record(opt._plan))
 
     assert found(sam("*/w", name="renamed")) == []
     assert found(sam("*/w", rho=0.1)) == ["SAM's rho was 0.05 and is now 0.1"]
@@ -289,7 +329,7 @@ def test_a_new_hyperparameter_at_its_default_equals_an_absent_one(tmp_path):
     old, new = descent()(), descent(damping=0.0)
     state = state_at(1, old)
     saved(tmp_path, state, opt=old)
-    as_of_0_1(tmp_path)
+    rewrite(tmp_path, as_of_0_1)
     checkpoints = nfopt.Checkpoints(tmp_path, new())
     assert_identical(checkpoints.restore(state_at(0, old)), state)
     checkpoints.save(state)
@@ -299,8 +339,8 @@ def test_a_new_hyperparameter_at_its_default_equals_an_absent_one(tmp_path):
 
 def test_a_hyperparameter_that_is_gone_matters_unless_it_had_its_default():
     now, with_damping = record.record(descent()()._plan), descent(damping=0.0)
-    assert record.differences(record.record(with_damping()._plan), now) == []
-    (change,) = record.differences(record.record(with_damping(damping=0.5)._plan), now)
+    assert differences(record.record(with_damping()._plan), now) == []
+    (change,) = differences(record.record(with_damping(damping=0.5)._plan), now)
     assert change.startswith("damping was 0.5 and is now 0.0")
 
 
@@ -333,7 +373,7 @@ def test_the_same_holds_for_every_other_kind_of_setting(newer):
     )
     old = record_of_0_1(json.loads(json.dumps(default)))
     forget(old)
-    assert (len(record.differences(old, default)), len(record.differences(old, other))) == (0, 1)
+    assert (len(differences(old, default)), len(differences(old, other))) == (0, 1)
 
 
 @needs_four

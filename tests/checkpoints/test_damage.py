@@ -29,13 +29,6 @@ def truncate(file):
     file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
 
 
-@pytest.fixture(scope="module")
-def sound(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("sound")
-    saved(folder, state_at(1), state_at(2))
-    return folder
-
-
 @pytest.fixture
 def folder(sound, tmp_path):
     """Steps 1 and 2."""
@@ -186,10 +179,13 @@ def test_a_bad_disk_is_a_clear_error_and_costs_nothing():
     process = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)
     assert process.returncode == 0, process.stderr
     results = [json.loads(line) for line in process.stdout.splitlines()]
-    assert len(results) == 6
+    assert len(results) == 7
     for result in results:
         cause = "Permission denied" if result["fault"] == "unwritable" else "File too large"
-        assert result["message"].startswith(f"Saving a checkpoint in {result['folder']} failed")
+        start = "Saving step 2"
+        if result["fault"] == "unawaited":
+            start = "Step 2 is saved, but the save before it had an error. Saving step 1"
+        assert result["message"].startswith(f"{start} in {result['folder']} failed")
         assert cause in result["message"]
         assert (result["kept"], result["later"], result["left"]) == (True, True, ["2"])
 

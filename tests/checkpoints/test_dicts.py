@@ -83,6 +83,7 @@ def test_data_keeps_its_values_and_types_whatever_the_template_has(tmp_path):
         "wide": [np.float64(0.1), np.full(2, 0.1)],
         "phase": Phase.FINETUNE,
         "count": 3,
+        "classes": [collections.Counter("abb"), collections.OrderedDict(b=1, a=2), bytearray(b"a")],
     }
     like = dict.fromkeys(data) | {"numbers": [], "phase": Phase.WARMUP, "count": False}
     whole = {"g": contents(1)["g"], "by_id": {np.int64(1): 2}, **data}
@@ -159,7 +160,7 @@ def deleted():
         (lambda x: x | {"d": x["d"]._replace(opt_states=None)}, "State 'd': .* are None"),
         (lambda x: x | {"old": [x["d"]]}, "TrainState at 'old/0' must be at the top"),
         (lambda x: x | {"a": {"b": pathlib.Path()}}, "cannot hold the .*Path at 'a/b'"),
-        (lambda x: x | {"a": np.array(["word"])}, "cannot hold the ndarray at 'a'"),
+        (lambda x: x | {"a": np.array(["word"])}, "cannot hold the ndarray of dtype <U4 at 'a'"),
         (lambda x: x | {"a": {Cursor(1, 2): 3}}, "cannot hold the key Cursor.* at 'a'"),
         (lambda x: x | {"a": [deleted()]}, "'a/0' was donated"),
     ],

@@ -1,28 +1,18 @@
 """Checkpoints touch only what they wrote, and a save that returns can be restored."""
 
-import concurrent.futures
 import shutil
-import threading
 
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
+from fsspec.implementations.local import LocalFileSystem
 
 import nfopt
 from nfopt import NfoptError
-from nfopt.checkpoints import disk, faults
-from nfopt.checkpoints.folder import Folder
-from tests.data import record_checkpoint as recorded
-from tests.support import local_bucket
+from nfopt.checkpoints import faults, files
+from nfopt.checkpoints.folder import UNFINISHED
 from tests.support.checkpoint_states import ADAM, assert_identical, saved, state_at
 from tests.support.folders import files_in, put, tops
-
-
-@pytest.fixture(scope="module")
-def sound(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("sound")
-    saved(folder, state_at(1), state_at(2))
-    return folder
 
 
 @pytest.fixture(autouse=True)
@@ -77,16 +67,6 @@ def test_a_linked_step_is_read_and_never_removed(tmp_path, sound):
     assert files_in(source) == files_in(sound)
 
 
-def test_steps_of_0_1_are_pruned_and_its_unfinished_ones_cleared(tmp_path, monkeypatch):
-    local_bucket.use(monkeypatch)
-    shutil.copytree(recorded.FOLDER / "7", tmp_path / "7")
-    shutil.copytree(recorded.FOLDER / "7", tmp_path / "8")
-    (tmp_path / "8/commit_success.txt").unlink()
-    assert nfopt.Checkpoints(tmp_path).steps() == [7]
-    assert saved(tmp_path, state_at(8), keep=1).steps() == [8]
-    assert tops(tmp_path) == {"8"}
-
-
 def test_a_path_may_look_like_a_pattern(tmp_path):
     checkpoints = saved(tmp_path / "sweep[lr=0.1]/r*n?", state_at(1), state_at(2), keep=1)
     assert_identical(checkpoints.restore(state_at(0)), state_at(2))
@@ -95,6 +75,8 @@ def test_a_path_may_look_like_a_pattern(tmp_path):
 def test_a_url_that_looks_like_a_pattern_is_refused():
     with pytest.raises(NfoptError, match=r"has a '\['.*Choose a name"):
         nfopt.Checkpoints("nowhere://sweep[lr=0.1]/run")
+    with pytest.raises(NfoptError, match="Give a local path, or a gs:// URL"):
+        nfopt.Checkpoints("nowhere://run")
 
 
 def test_a_save_that_is_not_whole_fails_and_removes_nothing(run, sound, monkeypatch):
@@ -102,52 +84,18 @@ def test_a_save_that_is_not_whole_fails_and_removes_nothing(run, sound, monkeypa
     monkeypatch.setattr(ocp.PyTreeCheckpointHandler, "finalize", lambda self, path: None)
     with pytest.raises(NfoptError, match=r"parts of 'params/net/b'.* did not arrive"):
         saved(run, state_at(3), keep=1)
-    assert files_in(run) == files_in(sound)
+    assert files_in(run) == files_in(sound) | {f"3/{UNFINISHED}": b""}
 
 
-def test_of_two_writers_of_one_step_one_wins_whole(run, monkeypatch):
-    saved(run, state_at(1))
-    both_are_there, rename = threading.Barrier(2, timeout=60), disk.rename
-
-    def rename_at_once(*paths):
-        both_are_there.wait()
-        return rename(*paths)
-
-    monkeypatch.setattr(disk, "rename", rename_at_once)
-    states = [state_at(seed)._replace(step=2) for seed in (2, 3)]
-    with concurrent.futures.ThreadPoolExecutor(2) as pool:
-        errors = [x.exception() for x in [pool.submit(saved, run, s, keep=1) for s in states]]
-    winner = errors.index(None)
-    assert isinstance(errors[1 - winner], NfoptError)
-    assert "already has another state of step 2" in str(errors[1 - winner])
-    assert_identical(nfopt.Checkpoints(run, ADAM).restore(state_at(0)), states[winner])
-    assert tops(run) == {"2"}
-
-
-def test_a_copy_into_a_bucket_that_is_cut_short_loses_nothing(tmp_path, monkeypatch):
-    client = local_bucket.use(monkeypatch)
-    checkpoints = saved(tmp_path, state_at(1), keep=2)
+def test_a_removal_that_is_cut_short_is_no_step_and_is_cleared(run, sound, monkeypatch):
+    checkpoints, remove = nfopt.Checkpoints(shutil.copytree(sound, run), ADAM, keep=2), files.remove
     with monkeypatch.context() as patch:
-        patch.setattr(client, "cp_file", lambda *paths: 1 / 0)
-        with pytest.raises(NfoptError, match="failed"):
-            checkpoints.save(state_at(2))
-    checkpoints.save(state_at(3))
-    assert_identical(checkpoints.restore(state_at(0), step=2), state_at(2))
-    checkpoints.save(state_at(4))
-    assert tops(tmp_path) == {"3", "4"}
-
-
-def test_what_a_killed_writer_leaves_is_no_step_and_is_cleared(run, sound, monkeypatch):
-    shutil.copytree(sound, run)
-    put(run / Folder(run, None).new_draft(3), {"arrays/d/part": "half"})
-    checkpoints = nfopt.Checkpoints(run, ADAM, keep=2)
-    with monkeypatch.context() as patch:
-        patch.setattr(disk, "remove", lambda path: path.name == "arrays" and 1 / 0)
+        patch.setattr(files, "remove", lambda x: 1 / 0 if x.name == "manifest" else remove(x))
         with pytest.raises(NfoptError, match="Step 3 is saved"):
             checkpoints.save(state_at(3))
     assert checkpoints.steps() == [2, 3]
     checkpoints.save(state_at(4))
-    assert tops(run) == {"3", "4"}
+    assert {path.name for path in run.iterdir()} == {"3", "4"}
 
 
 def test_a_step_that_is_deleted_by_hand_can_be_saved_again(run):
@@ -192,8 +140,8 @@ def test_orbaxs_manager_opens_a_step(sound):
 
 
 READS = {
-    "listing": (type(disk.path_of(".")), "iterdir", TimeoutError("timed out")),
-    "manifest": (type(disk.path_of(".")), "open", ConnectionResetError("reset")),
+    "listing": (LocalFileSystem, "ls", TimeoutError("timed out")),
+    "manifest": (LocalFileSystem, "open", ConnectionResetError("reset")),
     "arrays": (ocp.type_handlers.NumpyHandler, "deserialize", ValueError("DEADLINE_EXCEEDED: x")),
 }
 

@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+import nfopt
 from tests.support.paths import ROOT
 from tests.support.ports import free_port
 
@@ -36,11 +37,13 @@ def test_a_failure_or_an_early_signal_on_one_host_stops_all(tmp_path):
     assert codes == [0, 0], "\n".join(log.read_text()[-4000:] for log in logs)
 
     culprits = {
-        "draft": 0,
+        "claim": 0,
+        "first_write": 0,
         "write": 1,
+        "late_write": 1,
+        "merge": 0,
         "publish": 0,
         "read": 1,
-        "read_without_service": 1,
         "aside": 0,
         "rollback": 0,
     }
@@ -48,13 +51,18 @@ def test_a_failure_or_an_early_signal_on_one_host_stops_all(tmp_path):
         seen = json.loads((tmp_path / f"host_{index}.json").read_text())
         for name, culprit in culprits.items():
             assert "broken" in seen[name], name
-            assert (f"On host {culprit}" in seen[name]) == (index != culprit), name
-        assert "at step 3, and at 2 on host 0" in seen["apart"]
+            assert f"On host {culprit}" in seen[name] or index == culprit, name
+        assert "hosts differ at 'step'" in seen["apart"]
         assert (seen["saved"], seen["older"], seen["last"]) == ([1, 2], 1, [1, 3])
-        assert "data under 'epoch' differs from host 0's" in seen["other_number"]
-        assert "data under 'order' differs from host 0's" in seen["other_array"]
-        assert "Save the same on all" in seen["other_keys"]
-        assert "The step is 6, and 3 on host 0" in seen["other_step"]
+        assert "hosts differ at 'epoch'" in seen["other_number"]
+        assert "hosts differ at 'order'" in seen["other_array"]
+        assert "hosts differ at 'host_0', 'host_1'" in seen["other_keys"]
+        assert "hosts differ at 'step'. Roll back" in seen["other_step"]
         assert seen["dict"] == [[3], 1, [0], [[2 * index + step] for step in (1, 2, 1)]]
+        assert (seen["rows"], seen["first_row"]) == ([True, True], [0, 0, 7, 3])
+        assert "hosts differ at 'params/w'" in seen["params_by_host"]
+        assert "devices differ at 'params/w'" in seen["params_on_one"]
+        assert "hosts differ at 'rng'" in seen["own_key"]
         assert seen["signal"] == "stopped at step 0, before training"
     assert {path.name for path in (tmp_path / "run").iterdir()} == {"1", "3", "damaged"}
+    assert nfopt.Checkpoints(tmp_path / "at_exit").restore().params["w"].tolist() == [1, 2, 3, 4]

@@ -1,5 +1,7 @@
 """A rollback makes an earlier step the newest, and loses nothing however it ends."""
 
+import collections
+import itertools
 import shutil
 import threading
 
@@ -8,10 +10,11 @@ import pytest
 
 import nfopt
 from nfopt import NfoptError
-from nfopt.checkpoints import disk
+from nfopt.checkpoints import files
 from nfopt.checkpoints.folder import Folder
+from nfopt.checkpoints.history import History
+from nfopt.checkpoints.lock import LOCK
 from tests.data import record_checkpoint as recorded
-from tests.support import local_bucket
 from tests.support.checkpoint_states import ADAM, assert_identical, saved, state_at
 from tests.support.folders import files_in, put, tops
 
@@ -25,8 +28,8 @@ def sound(tmp_path_factory):
 
 def rolled_back(sound):
     """The files of `sound` after a rollback to step 1."""
-    files = files_in(sound).items()
-    return {name if name[0] == "1" else f"rolled_back/3-0/{name}": x for name, x in files}
+    held = files_in(sound).items()
+    return {name if name[0] == "1" else f"rolled_back/3-0/{name}": x for name, x in held}
 
 
 def test_the_run_goes_on_from_the_step_and_the_later_ones_stay_readable(run, sound):
@@ -101,20 +104,8 @@ def test_later_steps_move_even_if_damaged_or_of_0_1(run, sound):
     assert (tops(run), files_in(run / "rolled_back/7-0")) == ({"1", "2", "rolled_back"}, later)
 
 
-def test_a_step_that_is_still_read_from_its_draft_moves_whole(tmp_path, sound, monkeypatch):
-    client = local_bucket.use(monkeypatch)
-    checkpoints = nfopt.Checkpoints(run := shutil.copytree(sound, tmp_path / "run"), ADAM)
-    with monkeypatch.context() as patch:
-        patch.setattr(client, "cp_file", lambda *paths: 1 / 0)
-        with pytest.raises(NfoptError, match="failed"):
-            checkpoints.save(state_at(4))
-    checkpoints.rollback(3)
-    assert tops(run) == {"1", "2", "3", "rolled_back"}
-    assert_identical(nfopt.Checkpoints(run / "rolled_back/4-0").restore(state_at(0)), state_at(4))
-
-
 def test_a_background_save_ends_first_and_moves_too(tmp_path, sound, monkeypatch):
-    checkpoints = nfopt.Checkpoints(run := shutil.copytree(sound, tmp_path / "run"), ADAM)
+    checkpoints = nfopt.Checkpoints(run := shutil.copytree(sound, tmp_path / "run"), ADAM, keep=3)
     is_awaited, publish, wait = threading.Event(), Folder.publish, checkpoints.wait
     monkeypatch.setattr(Folder, "publish", lambda *args: is_awaited.wait(60) and publish(*args))
     checkpoints.save(state_at(4), background=True)
@@ -123,26 +114,36 @@ def test_a_background_save_ends_first_and_moves_too(tmp_path, sound, monkeypatch
     assert (checkpoints.steps(), tops(run / "rolled_back/4-0")) == ([2], {"3", "4"})
 
 
-@pytest.mark.parametrize(
-    ("kind", "action", "path", "newest"),
-    [
-        ("disk", "rename", "3", 3),
-        ("bucket", "copy", "2/arrays/manifest.ocdbt", 3),
-        ("bucket", "remove", "2/arrays", 3),
-        ("bucket", "copy", "3/commit_success.txt", 3),
-        ("bucket", "remove", "3/manifest", 1),
-    ],
-)
-def test_cut_short_it_has_happened_or_not_and_a_second_call_ends_it(
-    tmp_path, sound, monkeypatch, kind, action, path, newest
-):
-    if kind == "bucket":
-        local_bucket.use(monkeypatch)
-    run, real = shutil.copytree(sound, tmp_path / "run"), getattr(disk, action)
-    with monkeypatch.context() as patch:
-        patch.setattr(disk, action, lambda x, *to: real(x, *to) if x != run / path else 1 / 0)
-        with pytest.raises(NfoptError, match=r"No checkpoint is lost.*rollback\(1\) again"):
-            nfopt.Checkpoints(run).rollback(1)
-    assert_identical(nfopt.Checkpoints(run).restore(state_at(0)), state_at(newest))
-    nfopt.Checkpoints(run).rollback(1)
-    assert files_in(run) == rolled_back(sound)
+@pytest.mark.parametrize("then", ["rollback", "save"])
+@pytest.mark.sampled(5)
+def test_cut_short_anywhere_it_has_happened_or_not_and_loses_nothing(run, sound, monkeypatch, then):
+    """Each call gets one change further than the last, from the start."""
+    changes, outcomes = collections.deque(), set()
+
+    def counted(change):
+        def call(path, *rest, **options):
+            if path.name != LOCK:
+                changes.pop()  # which raises once none is left
+            change(path, *rest, **options)
+
+        return call
+
+    monkeypatch.setattr(History, "_verified", lambda self, step: None)  # most of the time
+    for allowed in itertools.count(0, 1 if then == "rollback" else 7):
+        folder = shutil.copytree(sound, run / str(allowed))
+        changes.extend(range(allowed))
+        with monkeypatch.context() as patch:
+            for name in ("write", "move", "remove"):
+                patch.setattr(files, name, counted(getattr(files, name)))
+            try:
+                nfopt.Checkpoints(folder).rollback(1)
+                break
+            except NfoptError as error:
+                outcomes.add(("call rollback(1) again" in str(error), *Folder(folder).steps()))
+        checkpoints = nfopt.Checkpoints(folder, ADAM)
+        if then == "save":  # A run that goes on finishes moving what it finds half moved.
+            checkpoints.save(state_at(4))
+            shutil.rmtree(folder / "4")
+        checkpoints.rollback(1)
+        assert files_in(folder) == rolled_back(sound)
+    assert outcomes == {(True, 1, 2, 3), (True, 1, 3), (True, 1)}

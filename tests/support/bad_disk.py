@@ -8,6 +8,7 @@ import json
 import os
 import resource
 import tempfile
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -67,12 +68,34 @@ def attempt(folder, fault, background):
     return {"message": message, "kept": kept, "later": saved_later, "left": os.listdir(folder)}
 
 
+def save_after_a_failure(folder):
+    """Nobody waits for the background save that fails."""
+    first, second = (state_at(step, OPT, PARAMS) for step in (1, 2))
+    checkpoints, message = nfopt.Checkpoints(folder, OPT, keep=1), None
+    checkpoints.save(first._replace(step=0))
+    with room_for(20_000):
+        checkpoints.save(first, background=True)
+        for thread in threading.enumerate():
+            if thread.name == "nfopt-save":
+                thread.join()
+    kept = checkpoints.steps() == [0]
+    try:
+        checkpoints.save(second, background=True)
+    except nfopt.NfoptError as error:
+        message = str(error)
+    saved_later = bits(nfopt.Checkpoints(folder).restore(first)) == bits(second)
+    return {"message": message, "kept": kept, "later": saved_later, "left": os.listdir(folder)}
+
+
 def main():
     for fault in FAULTS:
         for background in (False, True):
             with tempfile.TemporaryDirectory() as folder:
                 result = attempt(Path(folder), fault, background)
             print(json.dumps({"fault": fault, "folder": folder, **result}))
+    with tempfile.TemporaryDirectory() as folder:
+        result = save_after_a_failure(Path(folder))
+    print(json.dumps({"fault": "unawaited", "folder": folder, **result}))
 
 
 if __name__ == "__main__":

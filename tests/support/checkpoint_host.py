@@ -18,9 +18,10 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 from jax.sharding import NamedSharding, PartitionSpec
+from orbax.checkpoint._src.serialization import jax_array_handlers
 
 import nfopt
-from nfopt.checkpoints import faults, hosts
+from nfopt.checkpoints import faults
 from nfopt.checkpoints.folder import Folder
 from tests.support.host_worker import connect
 
@@ -64,7 +65,10 @@ def meet_faults(folder):
 
     save(1)
     for name, fault in {
-        "draft": broken_on(0, Folder, "new_draft"),
+        "claim": broken_on(0, Folder, "claim"),
+        "first_write": broken_on(0, arrays, "serialize"),
+        "late_write": broken_on(1, jax_array_handlers, "_async_serialize_replica_slices"),
+        "merge": broken_on(0, ocp.PyTreeCheckpointHandler, "finalize"),
         "write": broken_on(1, arrays, "serialize"),
         "publish": broken_on(0, Folder, "publish"),
     }.items():
@@ -74,8 +78,6 @@ def meet_faults(folder):
     seen["saved"] = save(2)
     with broken_on(1, arrays, "deserialize"):
         seen["read"] = outcome(restore)
-        with mock.patch.object(hosts, "_client", return_value=None):
-            seen["read_without_service"] = outcome(restore)
     if jax.process_index() == 0:
         (folder / "2/arrays/manifest.ocdbt").unlink()
     seen["older"] = outcome(restore)
@@ -113,6 +115,37 @@ def save_dicts_and_roll_back(folder):
     return seen | {"dict": [checkpoints.steps(), got["epoch"], got["order"].tolist(), parts]}
 
 
+def save_under_pmap(folder):
+    opt, index = nfopt.SGD(PARAMS, lr=0.1), jax.process_index()
+    checkpoints = nfopt.Checkpoints(folder, opt)
+
+    def state(step, **rows):
+        keys = jax.pmap(jax.random.key)(np.int32(rows.pop("seeds", [0, 0])))
+        own = {name: jax.pmap(lambda x: x)(np.float32(x)) for name, x in rows.items()}
+        whole = nfopt.broadcast(nfopt.TrainState(PARAMS, None, opt.states(), None, step))
+        return whole._replace(model_state=own | {"keys": keys})
+
+    rows = {
+        "by_device": [index, 5],
+        "by_host": [index] * 2,
+        "on_one": [7, 7 + index],
+        "same": [3, 3],
+    }
+    checkpoints.save(state(1, seeds=[index, 9], **rows))
+    like = state(0, **dict.fromkeys(rows, (0, 0)))
+    got, first = checkpoints.restore(like).model_state, checkpoints.restore().model_state
+    seeds = jax.random.key_data(got.pop("keys"))[:, 1].tolist()
+    by_host = nfopt.broadcast({"w": PARAMS["w"] + index})
+    on_one = {"w": jax.pmap(lambda x: PARAMS["w"] + x)(np.float32([0, index]))}
+    return {
+        "rows": [{name: x.tolist() for name, x in got.items()} == rows, seeds == [index, 9]],
+        "first_row": [first[name].tolist() for name in rows],
+        "params_by_host": outcome(lambda: checkpoints.save(state(2)._replace(params=by_host))),
+        "params_on_one": outcome(lambda: checkpoints.save(state(2)._replace(params=on_one))),
+        "own_key": outcome(lambda: checkpoints.save(state(2)._replace(rng=jax.random.key(index)))),
+    }
+
+
 def main(index, port, folder):
     faults.PAUSES = (0,)
     with resuming.stop_requests() as stop:
@@ -120,8 +153,11 @@ def main(index, port, folder):
         if index == 1:
             os.kill(os.getpid(), signal.SIGTERM)
         seen = meet_faults(folder / "run") | save_dicts_and_roll_back(folder / "dicts")
+        seen |= save_under_pmap(folder / "pmap")
         seen["signal"] = outcome(lambda: resuming.run(None, None, iter([]), 9, None, 1, {}, stop))
     (folder / f"host_{index}.json").write_text(json.dumps(seen))
+    opt = nfopt.SGD(PARAMS, lr=0.1)
+    nfopt.Checkpoints(folder / "at_exit", opt).save(state_at(1, opt), background=True)
 
 
 if __name__ == "__main__":
