@@ -3,7 +3,7 @@
 from nfopt import nfnets as nfnets
 from nfopt.arrays.devices import broadcast as broadcast, gather as gather
 from nfopt.arrays.sparse import SparseGrad as SparseGrad, pmean as pmean, psum as psum
-from nfopt.autodiff.grad import value_and_grad as value_and_grad
+from nfopt.autodiff import value_and_grad as value_and_grad
 from nfopt.checkpoints.manager import Checkpoints as Checkpoints
 from nfopt.config.read import from_config as from_config
 from nfopt.errors import NfoptError as NfoptError
@@ -49,8 +49,8 @@ from nfopt.schedules import (
     WarmupRsqrtDecay as WarmupRsqrtDecay,
     WarmupStableDecay as WarmupStableDecay,
 )
-from nfopt.train.body import TrainState as TrainState
 from nfopt.train.build import make_train_step as make_train_step
+from nfopt.train.state import TrainState as TrainState
 from nfopt.train.step import TrainStep as TrainStep
 
 __version__ = "0.2.0"

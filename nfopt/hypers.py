@@ -15,8 +15,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nfopt.backend.jaxprs import Trace
 from nfopt.errors import NfoptError, brief, located, suggest, suggest_key
+from nfopt.jaxprs.trace import Trace
 from nfopt.schedules import as_float, levels
 
 # A hyperparameter as a rule sees it: a Python number, or a scalar in the dtype of the maths.
@@ -287,7 +287,9 @@ def scale_rate(values: Hypers, factor: Any) -> dict[str, Any]:
 def changing(cls: Any, given: Hypers) -> list[str]:
     """The names of the hyperparameters that follow a schedule, other than a constant one."""
     numbers = {name: x for name, x in given.items() if declared(cls)[name].varies(x)}
-    return [name for name, x in numbers.items() if is_schedule(x) and Trace(x, 0).reads_input()]
+    return [
+        name for name, x in numbers.items() if is_schedule(x) and Trace(x, 0).used_arguments()[0]
+    ]
 
 
 def cast(value: Any, dtype: Any) -> Any:

@@ -10,7 +10,8 @@ import numpy as np
 
 from nfopt.arrays import boxes
 from nfopt.arrays.trees import Flat, PyTree, is_array
-from nfopt.engine.state_spec import States, StateSpec
+from nfopt.engine.forms import States
+from nfopt.engine.state_spec import StateSpec
 from nfopt.errors import NfoptError
 from nfopt.optimizers.base import Optimizer
 from nfopt.optimizers.holder import engine_of
@@ -62,7 +63,7 @@ def to_optax(opt: Optimizer, *, boxed: bool | None = None) -> Any:
             raise NfoptError("This needs the params: call update(grads, state, params).")
         # Other keywords are for other links of a chain, as optax's convention has it.
         keywords = {name: value for name, value in extra.items() if name in _KEYWORDS}
-        states = engine_of(opt).spec.with_own_stats(states)
+        states = engine_of(opt).spec.with_observed(states)
         new, bare = opt.step(params, grads, boxes.unboxed(states) if boxed else states, **keywords)
         if boxed:  # Each box holds one array, so the leaves are in the same order.
             bare = jax.tree.unflatten(jax.tree.structure(states), jax.tree.leaves(bare))

@@ -48,7 +48,7 @@ def register(cls: S) -> S:
             dataclass(frozen=True)(cls)
         else:
             cls.__init__ = _keeping_arguments(cls.__init__)  # type: ignore[method-assign]
-    names.enter(cls, "schedules", SCHEDULES)
+    names.enter(cls, SCHEDULES)
     return cls
 
 
@@ -77,8 +77,8 @@ def spelling(value: Any) -> tuple[str, dict[str, Any]] | None:
         return None
     if hasattr(value, _ARGUMENTS):
         return type(value).__name__, getattr(value, _ARGUMENTS)
-    given = {x.name: getattr(value, x.name) for x in dataclasses.fields(value) if x.init}
-    return type(value).__name__, names.in_use(type(value), given)
+    fields = (field.name for field in dataclasses.fields(value) if field.init)
+    return type(value).__name__, {name: getattr(value, name) for name in fields}
 
 
 def levels(schedule: Any) -> dict[str, Any] | None:
@@ -269,25 +269,18 @@ class WarmupStableDecay(BuiltinSchedule):
     shape: Literal["linear", "cosine", "sqrt"] = dataclasses.field(default="linear", kw_only=True)
 
     def __post_init__(self) -> None:
-        if self._is_no_number("shape") and self.shape not in list(_SHAPES):
+        if self.shape not in list(_SHAPES):
             known = suggest(self.shape, _SHAPES).removesuffix(".")
             self._refuse(f"shape cannot be {brief(self.shape)}. {known}", "shape")
         super().__post_init__()
 
     def _is_no_number(self, name: str) -> bool:
-        # A subclass may have a number of its own under that name.
-        is_own = type(self) is not WarmupStableDecay and not isinstance(self.shape, str)
-        return name == "shape" and not is_own
-
-    def __repr__(self) -> str:
-        given = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        shown = (f"{name}={x!r}" for name, x in names.in_use(WarmupStableDecay, given).items())
-        return f"{type(self).__qualname__}({', '.join(shown)})"
+        return name == "shape"
 
     def __call__(self, itr: ArrayLike) -> jax.Array:
         peak = _mix(self.start_val, self.max_val, _progress(itr, 0, self.warmup_steps))
-        shape = _SHAPES[self.shape if self._is_no_number("shape") else "linear"]
-        return _mix(peak, self.min_val, shape(_last_phase(itr, self.decay_steps, self.num_steps)))
+        progress = _last_phase(itr, self.decay_steps, self.num_steps)
+        return _mix(peak, self.min_val, _SHAPES[self.shape](progress))
 
 
 def as_float(number: Any) -> float:

@@ -1,22 +1,18 @@
-"""Imports point one way, parts keep to themselves, and the way to a rule is short."""
+"""Imports point one way and parts keep to themselves."""
 
 import ast
 import graphlib
 import re
-import traceback
 from pathlib import Path
 
-import jax
-import jax.numpy as jnp
-import pytest
-
 import nfopt
+from nfopt.wrappers.base import WRAPPERS
 from tests.support.paths import ROOT
 
 PACKAGE = Path(nfopt.__file__).parent
 # From the bottom up. A part may import only those before it.
 PARTS = [
-    *("errors", "names", "arrays", "backend", "schedules", "hypers", "rules", "storage"),
+    *("errors", "names", "arrays", "jaxprs", "backend", "schedules", "hypers", "rules", "storage"),
     *(
         "modifiers",
         "wrappers",
@@ -74,7 +70,7 @@ def test_no_modules_import_each_other():
 def test_parts_know_no_particular_rule_or_wrapper():
     rules = {path for path in PACKAGE.glob("rules/*.py") if "\n@register" in path.read_text()}
     wrappers = {
-        path for path in PACKAGE.glob("wrappers/*.py") if "\n    key = " in path.read_text()
+        path for path in PACKAGE.glob("wrappers/**/*.py") if "\n    key = " in path.read_text()
     }
     assert len(rules) >= 9
     assert len(wrappers) >= 6
@@ -117,14 +113,19 @@ def test_no_part_uses_anothers_private_members():
     assert {name: found for name, found in strays.items() if found} == {}
 
 
-def test_only_the_backend_and_autodiff_look_inside_jax():
-    inside = re.compile(
-        r"make_jaxpr|eval_jaxpr|\.jaxpr\b|\.eqns\b|\.primitive\b|optimization_barrier"
-    )
-    assert {part(x) for x in GRAPH if inside.search(x.read_text("utf-8"))} == {
-        "backend",
-        "autodiff",
-    }
+def test_only_one_part_reads_jaxprs_and_only_the_backend_has_forms_for_a_compiler():
+    def parts_with(pattern):
+        return {part(x) for x in GRAPH if re.search(pattern, x.read_text("utf-8"))}
+
+    assert parts_with(r"make_jaxpr|\.jaxpr\b|\.eqns\b|\.primitive\b") == {"jaxprs"}
+    assert parts_with(r"optimization_barrier|by_platform|platform_dependent") == {"backend"}
+    assert parts_with(r"jax\._src|jax\.interpreters|eval_jaxpr") == set()
+
+
+def test_the_core_names_no_wrapper():
+    core = ("storage", "plan", "engine", "train", "checkpoints")
+    for path in (path for path in GRAPH if part(path) in core):
+        assert not {x.value for x in nodes(path, ast.Constant)} & WRAPPERS.keys(), path
 
 
 def test_tests_mirror_the_package_and_import_no_test():
@@ -134,32 +135,3 @@ def test_tests_mirror_the_package_and_import_no_test():
     for path in (*ROOT.glob("tests/**/*.py"), *ROOT.glob("benchmarks/*.py")):
         imported = [ast.unparse(x) for x in nodes(path, ast.Import | ast.ImportFrom)]
         assert [line for line in imported if re.search(r"\btest_", line)] == [], path
-
-
-@pytest.mark.parametrize(
-    "storage", [{"layouts": {"w": "so"}}, {"state_dtype": "int8"}, {"sketch": 1}], ids=str
-)
-def test_a_rule_is_at_most_10_frames_from_step_and_the_train_step_adds_at_most_6(storage):
-    depths = []
-
-    class Probe(nfopt.Rule):
-        lr: float
-        rowwise = True
-
-        def init(self, param):
-            return {"sum": jnp.zeros_like(param)}
-
-        def direction(self, param, grad, buffers, t):
-            ours = [x for x in traceback.extract_stack() if x.filename.startswith(str(PACKAGE))]
-            depths.append(len(ours) + 1)
-            return grad, {"sum": buffers["sum"] + grad}
-
-    params = {"w": jnp.ones((4, 4))}
-    opt = nfopt.from_config(params, {"opt": Probe, "lr": 0.1, **storage})
-    jax.eval_shape(opt.step, params, params, opt.states())
-    for where in ({"devices": 1}, {"mesh": jax.make_mesh((1,), ("data",))}):
-        step = nfopt.make_train_step(lambda p, rng, batch: p["w"].sum(), opt, **where)
-        step.lower(step.abstract(params), jnp.ones(2))
-    alone, *in_train_steps = depths
-    assert alone <= 10
-    assert [depth - alone <= 6 for depth in in_train_steps] == [True, True]

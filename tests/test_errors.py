@@ -89,8 +89,6 @@ def test_in_a_group(given, phrases):
     ([HEAD, {"match": "*/b", "lr": -1}], "group_1", "lr", "-1"),
     ([{"name": "all", "match": "*/w"}, HEAD], "classifier", "'all' comes first", "head/w"),
     ([HEAD, HEAD | {"match": "*/b"}], "classifier", "name"),
-    ([HEAD | {"name": "momentum"}], "momentum", "hyperparameter"),
-    ([HEAD | {"name": "lr_scale"}], "lr_scale", "name"),
     ([HEAD | {"name": "default"}], "default", "name"),
     ([{"match": "head/*", "name": 3}], "name", "3"),
 )

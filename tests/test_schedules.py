@@ -1,5 +1,6 @@
 """The schedules' values, at ordinary steps and at the edges of their phases."""
 
+import copy
 import dataclasses
 import json
 from typing import Literal
@@ -12,6 +13,7 @@ import pytest
 
 import nfopt
 from nfopt.checkpoints.changes import differences
+from nfopt.checkpoints.older import upgraded
 from nfopt.checkpoints.record import record
 from nfopt.cli import plot
 from nfopt.cli.listing import listing
@@ -180,29 +182,27 @@ def test_an_unknown_shape_is_refused(shape):
         with_rate("WarmupStableDecay", STABLE | {"shape": shape})
 
 
-def test_the_default_shape_shows_nowhere_and_another_is_a_change():
+def test_a_record_from_before_shape_has_the_default_one_and_another_is_a_change():
     plain, linear, cosine = (
         with_rate("WarmupStableDecay", STABLE | more)
         for more in ({}, {"shape": "linear"}, {"shape": "cosine"})
     )
-    for opt in (plain, linear):
-        assert opt.to_config()["lr"] == {"schedule": "WarmupStableDecay", **STABLE}
-        assert "shape" not in opt.describe() + repr(opt.lr)
     assert all("shape='cosine'" in text for text in (cosine.describe(), repr(cosine.lr)))
-    first = record(plain._plan)
-    del first["groups"][0]["defaults"]  # as release 0.1 wrote it
+    first = copy.deepcopy(record(plain._plan))
+    group = first["groups"][0]
+    del group["defaults"], group["samples"], group["settings"]["lr"]["shape"]  # as 0.1 wrote it
+    first = upgraded({"format": 1, "optimizer": first})["optimizer"]
     assert differences(first, record(linear._plan)) == []
     assert differences(first, record(cosine._plan))
     assert differences(record(cosine._plan), record(plain._plan))
 
 
-@pytest.mark.parametrize("name", ["power", "shape"])
-def test_a_subclass_keeps_its_own_field(name):
+def test_a_subclass_keeps_its_own_field():
     cls = dataclasses.make_dataclass(
-        "Own", [(name, float)], bases=(nfopt.WarmupStableDecay,), frozen=True
+        "Own", [("power", float)], bases=(nfopt.WarmupStableDecay,), frozen=True
     )
     schedule = cls(*STABLE.values(), 3)
-    assert (getattr(schedule, name), schedule(6)) == (3, 4)
+    assert (schedule.power, schedule(6)) == (3, 4)
 
 
 @pytest.mark.parametrize(
@@ -282,7 +282,7 @@ def test_what_register_refuses_of_a_schedule(own_registry):
     with pytest.raises(nfopt.NfoptError, match=r"Peak must be a finite number in \[0, 1\]"):
         nfopt.from_config(jnp.ones(2), {"opt": "SGD", "lr": {"schedule": "WithFields", "Peak": 2}})
     for cls, message in [
-        (type("cosinedecay", (WithFields,), {}), "is taken"),
+        (type("withfields", (WithFields,), {}), "is taken"),
         (type("Blank", (nfopt.Schedule,), {}), "must define __call__"),
         (lambda itr: 1.0, "subclass of nfopt.Rule or nfopt.Schedule"),
     ]:

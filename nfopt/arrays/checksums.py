@@ -94,14 +94,14 @@ def _checksum_on_host(array: np.ndarray) -> int:
 
 @jax.jit
 def _checksum(array: jax.Array) -> jax.Array:
-    array = offload.fetched(array)
+    array = offload.fetch(array)
     with shardings.on_auto_axes(_sum_of_hashes, jnp.uint32(0), array) as function:
         return function(array)
 
 
 @jax.jit
 def _is_finite(array: jax.Array) -> jax.Array:
-    return jnp.isfinite(offload.fetched(array)).all()
+    return jnp.isfinite(offload.fetch(array)).all()
 
 
 @jax.jit

@@ -9,7 +9,7 @@ import numpy as np
 LAST = 2**31 - 1
 
 
-def incremented(count: jax.Array, by: Any = 1) -> jax.Array:
+def increment(count: jax.Array, by: Any = 1) -> jax.Array:
     """`count + by`, for a `by` of 0 or 1. It stops at `LAST`."""
     return jnp.minimum(count, LAST - by) + by
 

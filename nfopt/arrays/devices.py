@@ -28,6 +28,11 @@ def broadcast(
     return replicate(tree, line(jax.local_devices() if devices is None else devices, axis_name))
 
 
+def is_local(device: object) -> bool:
+    """Whether it is one of this process's devices, even one that can only be compiled for."""
+    return isinstance(device, jax.Device) and device.process_index == jax.process_index()
+
+
 def line(devices: Sequence[Any], axis_name: Hashable) -> Mesh:
     """The mesh that pmap runs on."""
     return Mesh(np.array(list(devices)), (axis_name,))
@@ -102,7 +107,7 @@ def is_deleted(leaf: Any) -> bool:
     return _is_concrete(leaf) and leaf.is_deleted()
 
 
-def placement(leaf: Any) -> Sharding | None:
+def sharding_of(leaf: Any) -> Sharding | None:
     """The sharding of an array that was placed on purpose."""
     if isinstance(leaf, Sharding):
         return leaf
@@ -114,7 +119,7 @@ def placement(leaf: Any) -> Sharding | None:
 
 def _holds_whole_entries(leaf: Any) -> bool:
     """Whether the leading axis is spread over devices, and no other is."""
-    sharding = placement(leaf)
+    sharding = sharding_of(leaf)
     return (
         isinstance(sharding, NamedSharding)
         and any(sharding.spec[:1])

@@ -59,6 +59,17 @@ class Layout:
             letters, math.prod(n for n, x in zip(shape, letters, strict=True) if x == "i") != 1
         )
 
+    @classmethod
+    def of_matrices(cls, shape: Shape, stack_axes: int | None = None) -> Self:
+        """Haiku's order: rank 2 is IO, rank 3 a stack of IO, and a higher rank is as HWIO.
+
+        `stack_axes` says otherwise how many leading axes index separate layers.
+        """
+        stack = int(len(shape) == 3) if stack_axes is None else stack_axes
+        if stack > len(shape):
+            raise NfoptError(f"stack_axes={stack} is more than the axes of shape {shape}.")
+        return cls.of("s" * stack + "i*o", shape)
+
     def axes(self, letters: str) -> tuple[int, ...]:
         """Those that have each of these letters in turn."""
         return tuple(axis for one in letters for axis, x in enumerate(self.letters) if x == one)

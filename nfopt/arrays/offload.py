@@ -36,7 +36,7 @@ def is_on_host(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array) and jax.typeof(leaf).memory_space == jax.memory.Space.Host
 
 
-def fetched(tree: PyTree) -> PyTree:
+def fetch(tree: PyTree) -> PyTree:
     """The tree, with all its arrays in the devices' own memory."""
     return jax.tree.map(lambda x: _fetch(x) if is_on_host(x) else x, tree)
 
@@ -52,7 +52,7 @@ def typed_for(array: jax.Array, sharding: Sharding | None) -> jax.Array:
     return jax.device_put(array, jax.memory.Space.Host) if is_host else array
 
 
-def sent_back(new: PyTree, old: PyTree) -> PyTree:
+def send_back(new: PyTree, old: PyTree) -> PyTree:
     """Under jit, `new` in the memory that `old` is in."""
 
     def send(x: Any, like: Any) -> Any:

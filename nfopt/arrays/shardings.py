@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
-from nfopt.arrays.devices import placement
+from nfopt.arrays.devices import sharding_of
 from nfopt.arrays.trees import PyTree
 from nfopt.errors import NfoptError, suggest
 
@@ -55,18 +55,18 @@ def is_beside(sharding: Sharding | None, mesh: Mesh) -> bool:
 
 
 def put(array: Any, sharding: Sharding | None) -> jax.Array:
-    """A copy of `array` with that sharding. With several hosts, each passes the same array."""
-    if sharding is None or isinstance(array, jax.core.Tracer):
+    """A copy of `array` with that sharding, or its own. Several hosts each pass the same array."""
+    if isinstance(array, jax.core.Tracer):
         return jnp.array(array)
-    if not sharding.is_fully_addressable and getattr(array, "is_fully_addressable", True):
-        if jnp.issubdtype(jnp.result_type(array), jax.dtypes.prng_key):
-            data = put(jax.random.key_data(array), sharding)
-            return jax.random.wrap_key_data(data, impl=jax.random.key_impl(array))
+    if jnp.issubdtype(jnp.result_type(array), jax.dtypes.prng_key):
+        data = put(jax.random.key_data(array), sharding)
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(array))
+    is_local = getattr(array, "is_fully_addressable", True)
+    if sharding is not None and not sharding.is_fully_addressable and is_local:
         whole = np.array(jnp.asarray(array))
         return jax.make_array_from_callback(whole.shape, sharding, lambda index: whole[index])
-    # device_put alone may share a device's buffer with `array`, which donation would delete.
-    copy = jnp.copy(jax.device_put(array, sharding))
-    return jax.device_put(copy, sharding)  # On one device, a copy leaves the host's memory.
+    # The first may share memory with `array`, which a donation would delete. Neither compiles.
+    return jax.device_put(jax.device_put(array, sharding), may_alias=False)
 
 
 def shape_on(sharding: Sharding | None, leaf: Any, shape: Any = None) -> jax.ShapeDtypeStruct:
@@ -195,11 +195,11 @@ def _across_meshes(mesh: Any, function: Callable[..., PyTree], like: PyTree, *ar
     return jax.tree.map(lambda x, old: retyped(x, jax.typeof(old).sharding), results, like)
 
 
-def placed_like(new: PyTree, old: PyTree) -> PyTree:
+def move_like(new: PyTree, old: PyTree) -> PyTree:
     """Results of an eager call, moved back if XLA has spread them otherwise than their inputs."""
 
     def move(new: Any, old: Any) -> Any:
-        wanted, got = placement(old), placement(new)
+        wanted, got = sharding_of(old), sharding_of(new)
         return jax.device_put(new, wanted) if wanted and got and got != wanted else new
 
     return jax.tree.map(move, new, old)

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -41,7 +41,10 @@ class SparseGrad:
         return table.at[row_ids(narrowed(self).indices, rows)].add(self.values, mode="drop")
 
 
-def is_sparse(node: object) -> bool:
+Grad = jax.Array | SparseGrad
+
+
+def is_sparse(node: object) -> TypeGuard[SparseGrad]:
     return isinstance(node, SparseGrad)
 
 

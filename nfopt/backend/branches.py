@@ -19,8 +19,8 @@ from jax.custom_derivatives import SymbolicZero
 from nfopt.arrays import varying
 from nfopt.arrays.dtypes import cast_like
 from nfopt.arrays.trees import is_trainable
-from nfopt.backend.jaxprs import Trace
-from nfopt.backend.platforms import by_platform, or_plain
+from nfopt.backend.platforms import by_platform
+from nfopt.jaxprs.trace import Trace
 
 T = TypeVar("T")
 Gate = jax.Array | None
@@ -32,7 +32,7 @@ def cond(condition: jax.Array, change: Callable[[T], T], value: T) -> T:
     return jax.lax.cond(condition, change, lambda value: value, value)
 
 
-def usually(condition: jax.Array, change: Callable[[T, Gate], T], value: T) -> T:
+def run_if_likely(condition: jax.Array, change: Callable[[T, Gate], T], value: T) -> T:
     """`cond`, for a condition that mostly holds. `change(value, gate)` must honour its gate."""
     return by_platform(
         _varying_with(condition, value),
@@ -41,8 +41,8 @@ def usually(condition: jax.Array, change: Callable[[T, Gate], T], value: T) -> T
     )
 
 
-def in_place_of(skips: jax.Array, change: Callable[[T], T], value: T) -> T:
-    """`cond`, for work that `usually` would else leave undone. A GPU does that behind the gate."""
+def run_if_skipped(skips: jax.Array, change: Callable[[T], T], value: T) -> T:
+    """Runs `change` on skipped steps. On a GPU the gated update has already done so."""
     return by_platform(
         _varying_with(skips, value),
         gpu=lambda value: value,
@@ -61,8 +61,8 @@ def select(gate: Gate, new: T, old: T) -> T:
     return jax.tree.map(lambda a, b: cast_like(jnp.where(gate, a.astype(b.dtype), b), b), new, old)
 
 
-def shielded(gate: Gate, inputs: T) -> T:
-    """The inputs of gated work, which then has no derivative while the gate is closed.
+def detach_unless(gate: Gate, inputs: T) -> T:
+    """Stops the gradient to the inputs of gated work while the gate is closed.
 
     `select` alone would send a zero back through the discarded work, and 0 * NaN is NaN.
     """
@@ -77,19 +77,16 @@ def shielded(gate: Gate, inputs: T) -> T:
     return jax.tree.map(shield, inputs)
 
 
-def seldom(condition: jax.Array, change: Callable[[T], T], value: T) -> T:
+def run_if_rare(condition: jax.Array, change: Callable[[T], T], value: T) -> T:
     """`cond`, for work that is worth a wait to skip.
 
     On a GPU it is a loop of one trip or none, which works in place. Such a loop cannot be
     differentiated in reverse, so its derivatives are those of the `cond`.
     """
-    return or_plain(_loop_on_a_gpu, cond)(condition, change, _varying_with(condition, value))
-
-
-def _loop_on_a_gpu(condition: jax.Array, change: Callable[[T], T], value: T) -> T:
+    value = _varying_with(condition, value)
     # A custom derivative cannot reach what `change` closes over, so that becomes an argument.
-    traced = jax.make_jaxpr(change)(value)
-    call = jax.jit(functools.partial(jax.core.eval_jaxpr, traced.jaxpr))
+    trace = Trace(change, value)
+    call = jax.jit(lambda consts, *leaves: jax.tree.leaves(trace.with_constants(consts, *leaves)))
 
     def branch(condition: jax.Array, consts: list[Any], leaves: list[Any]) -> list[Any]:
         return cond(condition, lambda leaves: call(consts, *leaves), leaves)
@@ -104,7 +101,7 @@ def _loop_on_a_gpu(condition: jax.Array, change: Callable[[T], T], value: T) -> 
 
     loop.defjvp(functools.partial(_jvp, branch), symbolic_zeros=True)
     leaves, structure = jax.tree.flatten(value)
-    leaves = by_platform(condition, traced.consts, leaves, gpu=loop, other=branch)
+    leaves = by_platform(condition, list(trace.constants), leaves, gpu=loop, other=branch)
     return jax.tree.unflatten(structure, leaves)
 
 
@@ -124,7 +121,7 @@ def _jvp(function: Any, primals: Any, tangents: Any) -> tuple[Any, Any]:
         return function(*jax.tree.unflatten(structure, (dict(enumerate(leaves)) | moved).values()))
 
     results, linear = jax.linearize(of_moving, {i: leaves[i] for i in moving})
-    is_moved = Trace(linear, moving).dependence()
+    is_moved = Trace(linear, moving).dependent_results()
     return results, [
         x if moves else SymbolicZero(jax.typeof(result).to_tangent_aval())
         for result, x, moves in zip(results, linear(moving), is_moved, strict=True)

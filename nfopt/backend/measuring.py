@@ -2,26 +2,28 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from nfopt.arrays import varying
 from nfopt.arrays.shardings import spread_over
-from nfopt.backend.in_place import disguised, has_products
-from nfopt.backend.jaxprs import Trace
+from nfopt.arrays.trees import PyTree
 from nfopt.backend.norms import Squares, sum_of_squares
 from nfopt.backend.platforms import by_platform
-from nfopt.backend.scalars import opaque_zero
+from nfopt.backend.recompute import recompute
 
 Pair = tuple[jax.Array, jax.Array]  # a parameter's change and its new value, or a sum for each
 
 
 def squares_of_update(
-    made: Pair, make: Callable[[Any], Pair], buffers: Any, count: jax.Array, axes: tuple[int, ...]
+    made: Pair,
+    make: Callable[[PyTree], Pair],
+    state: PyTree,
+    count: jax.Array,
+    axes: tuple[int, ...],
 ) -> Pair:
-    """The sums over `axes` of the arrays that `make(buffers)` has `made`."""
+    """The sums over `axes` of the arrays that `make(state)` has `made`."""
 
     def apart() -> Pair:
         over = varying.axes_of(made[0]) | varying.axes_of(made[1])  # as a complex sum would vary
@@ -31,9 +33,7 @@ def squares_of_update(
     def together() -> Pair:
         # XLA always merges kernels that read the same arrays, and only sometimes a kernel with one
         # that reads its results. So the sums get an update of their own, which is never stored.
-        again = Trace(make, buffers)
-        twin = made if has_products(again) else again(disguised(buffers, opaque_zero(count)))
-        return _paired(twin[0], twin[1], axes)
+        return _paired(*recompute(made, make, state, count), axes)
 
     is_whole = made[0].shape == made[1].shape
     return by_platform(gpu=together, other=apart) if is_whole else apart()

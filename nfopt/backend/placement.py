@@ -14,7 +14,7 @@ from nfopt.arrays.shardings import axes_in, spread_over
 from nfopt.arrays.trees import PyTree
 
 
-def alike(array: jax.Array, model: jax.Array) -> jax.Array:
+def shard_like(array: jax.Array, model: jax.Array) -> jax.Array:
     """The array, which on Auto axes XLA then splits at least as it does `model`, of its shape.
 
     XLA passes shardings along an element-wise operation before it finds that this one does nothing.
@@ -25,31 +25,31 @@ def alike(array: jax.Array, model: jax.Array) -> jax.Array:
     return jnp.where(True, array, jax.lax.stop_gradient(model).astype(array.dtype))
 
 
-def fetched_after(arrays: PyTree, first: PyTree) -> PyTree:
+def fetch_after(arrays: PyTree, first: PyTree) -> PyTree:
     """The arrays on the device. XLA would fetch those on the host long before `first` is ready."""
     leaves, structure = jax.tree.flatten(arrays)
     waiting = {i: x for i, x in enumerate(leaves) if offload.is_on_host(x)}
     waiting = jax.lax.optimization_barrier((waiting, first))[0] if waiting else {}
-    return offload.fetched(
+    return offload.fetch(
         jax.tree.unflatten(structure, (dict(enumerate(leaves)) | waiting).values())
     )
 
 
-def device_count(array: jax.Array, replicas: Hashable) -> int:
+def count_devices(array: jax.Array, replicas: Hashable) -> int:
     """How many devices can share work on it: those along pmap's axis, or else those of its mesh."""
     if replicas is not None:
         return jax.lax.axis_size(replicas)
     return getattr(spread_over(array), "size", 1)
 
 
-def placed(array: jax.Array, spec: PartitionSpec | None, model: jax.Array) -> jax.Array:
-    """The array with that spec on the mesh of `model`; or, if it is not known, `alike` it."""
+def constrain(array: jax.Array, spec: PartitionSpec | None, model: jax.Array) -> jax.Array:
+    """The array with that spec on the mesh of `model`; or, if it is not known, `shard_like` it."""
     if spec is None or offload.is_on_host(array) or not (mesh := spread_over(model)):
-        return alike(array, model)
+        return shard_like(array, model)
     return jax.lax.with_sharding_constraint(array, NamedSharding(mesh, spec))
 
 
-def dealt_out(
+def map_over_devices(
     function: Callable[..., Any], stack: PyTree, specs: PyTree, replicas: Hashable, batch: int
 ) -> Any:
     """`jax.lax.map(function, stack)`, of which each device does its share, on whole entries.
@@ -61,7 +61,7 @@ def dealt_out(
         batch: The most entries that a device works on at once.
     """
     first = jax.tree.leaves(stack)[0]
-    devices = device_count(first, replicas)
+    devices = count_devices(first, replicas)
     share = math.ceil(len(first) / devices)
     batch = max(n for n in range(1, min(batch, share) + 1) if share % n == 0)
 
@@ -71,6 +71,8 @@ def dealt_out(
     def on_one_device(own: PyTree) -> PyTree:
         return jax.lax.map(function, own, batch_size=batch if batch > 1 else None)
 
+    if devices == 1:
+        return on_one_device(stack)
     stack = jax.tree.map(padded, stack)
     if replicas is None:
         results = _on_a_mesh(on_one_device, stack, specs, spread_over(first))

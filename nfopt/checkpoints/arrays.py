@@ -36,7 +36,7 @@ def is_for_devices(like: Any) -> bool:
 
 def read_sharding(like: Any) -> jax.sharding.Sharding | None:
     """The sharding to read an array into directly. `None` reads it into the host's memory."""
-    sharding = devices.placement(like)
+    sharding = devices.sharding_of(like)
     if sharding is None or (jax.process_count() > 1 and sharding.is_fully_addressable):
         return None
     return sharding
@@ -50,6 +50,6 @@ def shaped_like(array: Any, like: Any, key_impl: str | None) -> Any:
         return np.asarray(array) if isinstance(like, np.ndarray) else np.asarray(array)[()]
     if not is_key(array) and array.dtype != jax.dtypes.canonicalize_dtype(array.dtype):
         return array  # JAX would round it.
-    sharding = devices.placement(like)
+    sharding = devices.sharding_of(like)
     array = jax.device_put(array) if sharding is None else jax.device_put(array, sharding)
     return jax.random.wrap_key_data(array, impl=key_impl) if key_impl else array

@@ -10,10 +10,9 @@ from nfopt.arrays import checksums, devices
 from nfopt.arrays.trees import RESERVED, Keys, is_array
 from nfopt.checkpoints import arrays, hosts, manifest, plain
 from nfopt.checkpoints.manifest import Json
-from nfopt.engine import packing
-from nfopt.engine.state_spec import device_axis
+from nfopt.engine.forms import device_axis
 from nfopt.errors import NfoptError, some
-from nfopt.train.body import TrainState
+from nfopt.train.state import TrainState
 
 MODEL_STATES = ("model_state", "ema_model_state")
 
@@ -52,7 +51,7 @@ def to_save(state: TrainState) -> tuple[TrainState, Json | None]:
     lead = device_axis(state.opt_states)
     with_axis = carriers(state, lead)
     if not with_axis:
-        return _unpacked(state), None
+        return state, None
     (length,) = lead
     under_pmap = devices.is_pmaps(state.opt_states[RESERVED]["count"])
     differ = [keys for keys, leaf in with_axis.items() if not checksums.same_rows(leaf)]
@@ -65,7 +64,7 @@ def to_save(state: TrainState) -> tuple[TrainState, Json | None]:
     if apart:
         if ("step",) in with_axis:
             state = state._replace(step=_first(state.step))
-        state, fields = _unpacked(state), {keys[0] for keys in apart}
+        fields = {keys[0] for keys in apart}
         note = {
             "length": length,
             "replicas": "rng" not in fields and (under_pmap or fields <= set(MODEL_STATES)),
@@ -76,7 +75,7 @@ def to_save(state: TrainState) -> tuple[TrainState, Json | None]:
     firsts = {k: _first(leaf) for k, leaf in with_axis.items() if k not in (*whole, *kept)}
     length *= jax.process_count()
     note = {"length": length, "replicas": True, "arrays": list(map(list, kept))}
-    return _unpacked(manifest.with_leaves(state, firsts | kept)), note if kept else None
+    return manifest.with_leaves(state, firsts | kept), note if kept else None
 
 
 def _check_entries(apart: list[Keys], under_pmap: bool) -> None:
@@ -139,17 +138,13 @@ def _first(leaf: Any) -> Any:
     return devices.gather(leaf)
 
 
-def _unpacked(state: TrainState) -> TrainState:
-    return state._replace(opt_states=packing.unpack(state.opt_states))
-
-
 def one_entry(leaf: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype)
 
 
 def spread(value: Any, like: Any, marked: Any) -> Any:
     """Copies of a value, laid out like the template's array. `marked` is from `marker`."""
-    is_unplaced = isinstance(marked, jax.ShapeDtypeStruct) and devices.placement(marked) is None
+    is_unplaced = isinstance(marked, jax.ShapeDtypeStruct) and devices.sharding_of(marked) is None
     if isinstance(like, np.ndarray):
         return np.array(np.broadcast_to(value, like.shape))
     if devices.is_pmaps(like):

@@ -36,6 +36,11 @@ def differences(saved: Json, now: Json) -> list[str]:
     return found + by_path
 
 
+def is_alike(old: Json, new: Json) -> bool:
+    """Whether two groups have the same settings."""
+    return not any(_changes(old, new))
+
+
 def _by_path(side: Json) -> dict[str, Json]:
     def own(path: str) -> Json:
         scale, layout = side["lr_scales"].get(path, 1), side["layouts"].get(path)

@@ -25,7 +25,7 @@ from nfopt.arrays.trees import Keys, is_array, key_name
 from nfopt.checkpoints import manifest, plain
 from nfopt.checkpoints.manifest import Json
 from nfopt.errors import NfoptError, brief, some
-from nfopt.train.body import TrainState
+from nfopt.train.state import TrainState
 
 _LARGEST = 2**53  # of the ints that every reader of JSON keeps exactly
 _CLASSES = {cls.__name__: cls for cls in (collections.Counter, collections.OrderedDict)}

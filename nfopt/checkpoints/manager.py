@@ -14,7 +14,7 @@ from nfopt.checkpoints.restoring import Request, newest_sound
 from nfopt.errors import NfoptError, shortened
 from nfopt.hypers import Hyper
 from nfopt.optimizers.base import Optimizer
-from nfopt.train.body import TrainState
+from nfopt.train.state import TrainState
 
 
 class Checkpoints:

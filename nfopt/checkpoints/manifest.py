@@ -42,7 +42,7 @@ from nfopt.checkpoints.faults import DamageError, NewerFormatError
 from nfopt.checkpoints.hosts import crc
 from nfopt.errors import NfoptError, some
 from nfopt.hypers import Hyper
-from nfopt.train.body import TrainState
+from nfopt.train.state import TrainState
 
 SINGLE, DICT = 1, 2  # the formats
 

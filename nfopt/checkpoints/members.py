@@ -11,7 +11,7 @@ from nfopt.arrays.trees import Keys
 from nfopt.checkpoints.data import children
 from nfopt.errors import NfoptError, brief, located, some
 from nfopt.optimizers.base import Optimizer
-from nfopt.train.body import TrainState
+from nfopt.train.state import TrainState
 
 Optimizers = Optimizer | Mapping[str, Optimizer] | None
 

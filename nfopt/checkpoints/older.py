@@ -9,12 +9,10 @@ import json
 import re
 from pathlib import PurePath
 
-from nfopt.checkpoints import changes, files, manifest as manifests, record
+from nfopt.checkpoints import changes, files, manifest as manifests
 from nfopt.checkpoints.manifest import ARRAYS, CLAIM, COMMIT, ITEMS, MANIFEST, NOTES, Json
-from nfopt.errors import NfoptError
-from nfopt.plan.build import as_in_first_release
+from nfopt.plan.group import DEFAULT
 from nfopt.plan.params import group_name
-from nfopt.plan.parts import DEFAULT, Plan
 
 _REMOVED = "nfopt_removed.txt"  # in a step that 0.2 had begun to remove
 _DRAFT = re.compile(r"([0-9]+)\.nfopt-tmp-[0-9a-f]{16}")
@@ -109,13 +107,16 @@ def _record(saved: Json) -> Json:
     return {"layouts": {}, "boxed": None, **saved, "groups": groups, "wrappers": wrappers}
 
 
-def moved_by_boxes(saved: Json, plan: Plan) -> list[str]:
-    """The differences from a record of 0.1, if all are because globs now skip a box's suffix."""
-    if saved["boxed"] is not None or not plan.model.unboxed:
+def moved_by_boxes(saved: Json, now: Json) -> list[str]:
+    """The differences from a record of 0.1, if they only regroup arrays in Flax's boxes.
+
+    Its globs did not skip a box's suffix, so they missed such arrays.
+    """
+    if saved["boxed"] is not None or now["layouts"]:
         return []
-    try:
-        is_same = not changes.differences(saved, record.record(as_in_first_release(plan)))
-    except NfoptError:  # 0.1 would have refused this optimizer.
-        return []
-    now = record.record(plan)
-    return changes.differences(saved, now) if is_same and not now["layouts"] else []
+    boxed = set(now["boxed"])
+    rest = [x | {"paths": [p for p in x["paths"] if p not in boxed]} for x in now["groups"]]
+    takers = (group for group in now["groups"] if boxed.intersection(group["paths"]))
+    were_there = all(any(changes.is_alike(old, new) for old in saved["groups"]) for new in takers)
+    is_same = were_there and not changes.differences(saved, now | {"groups": rest})
+    return changes.differences(saved, now) if is_same else []

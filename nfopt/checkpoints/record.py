@@ -13,8 +13,8 @@ from nfopt.engine.layout_checks import is_as_guessed
 from nfopt.errors import NfoptError
 from nfopt.hypers import declared
 from nfopt.plan.export import as_data, write_config
-from nfopt.plan.parts import Group, Plan
-from nfopt.wrappers.stats_table import STATS
+from nfopt.plan.group import Group
+from nfopt.plan.plan import Plan
 
 Json = dict[str, Any]
 
@@ -26,8 +26,8 @@ def record(plan: Plan) -> Json:
     A setting that one record lacks counts as the value that the other has under `defaults`. So a
     new setting must be listed there, or older checkpoints will seem to have another optimizer.
     """
-    kept = tuple(wrapper for wrapper in plan.wrappers if wrapper.cls.key != STATS)
-    plan = dataclasses.replace(plan, wrappers=kept)  # Stats changes no step, and is not saved.
+    kept = tuple(wrapper for wrapper in plan.wrappers if not wrapper.cls.observes)
+    plan = dataclasses.replace(plan, wrappers=kept)  # An observer changes no step.
     try:
         config = write_config(plan)
     except NfoptError:  # The wrappers are in an order that no config has.
@@ -59,9 +59,11 @@ def record(plan: Plan) -> Json:
     scales = {path: x.tolist() if np.ndim(x) else x for path, x in plan.scales.items()}
     content: Json = {"config": config, "groups": groups, "lr_scales": scales, "wrappers": wrappers}
     content["layouts"] = {  # only those that change the step
-        path: view.letters
-        for path in plan.trained
-        if (view := plan.group_of[path].layout_in_use(path)) and not is_as_guessed(plan, path, view)
+        path: layout.letters
+        for group in plan.active
+        for path, layout in group.layouts.items()
+        if (group.modifiers.over_layers or not group.cls.elementwise)
+        and not is_as_guessed(plan, path, layout)
     }
     content["boxed"] = list(plan.model.unboxed)
     return json.loads(json.dumps(as_data(content), default=_name_of))

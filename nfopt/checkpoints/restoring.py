@@ -126,10 +126,10 @@ def _template(member: Member, content: Json, adopt: bool) -> Template:
     if like.opt_states is None:
         return Template(like, content, None)
     if opt is not None and not adopt:
-        plan = engine_of(opt).plan
-        if moved := older.moved_by_boxes(content["optimizer"], plan):
+        now = record.record(engine_of(opt).plan)
+        if moved := older.moved_by_boxes(content["optimizer"], now):
             return Template(like, content, opt, moved)
-        _check_optimizer(content["optimizer"], record.record(plan))
+        _check_optimizer(content["optimizer"], now)
     return Template(like, content, member.optimizer("adopt") if adopt else None)
 
 

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from nfopt.hypers import Hypers, declared, is_schedule
-from nfopt.plan.parts import Group, Plan
+from nfopt.plan.group import Group
+from nfopt.plan.plan import Plan
 from nfopt.schedules import BuiltinSchedule
 
 STEPS = [0]  # Each is a sixth more than the one before. Stored samples depend on this list.

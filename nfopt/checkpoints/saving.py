@@ -9,7 +9,7 @@ from nfopt.arrays.trees import Flat, Keys
 from nfopt.checkpoints import arrays, axis, data, hosts, manifest, members, plain, record
 from nfopt.checkpoints.manifest import Json
 from nfopt.checkpoints.members import Member, Optimizers
-from nfopt.engine.state_spec import without_stats
+from nfopt.engine import forms
 from nfopt.optimizers.holder import engine_of
 
 _SAVE_THE_SAME = (
@@ -34,7 +34,7 @@ def prepare(given: Any, opts: Optimizers) -> tuple[Json, Json]:
         outer = () if member.name is None else (member.name,)
         with member.located():
             optimizer = hosts.each(_checked_record, member)
-            state = member.state._replace(opt_states=without_stats(member.state.opt_states))
+            state = member.state._replace(opt_states=forms.as_stored(member.state.opt_states))
             state, kept = axis.to_save(state)
             note = notes[member.name] = hosts.each(manifest.notes_on, state, optimizer, kept)
         for keys, leaf in manifest.leaves_of(state).items():
@@ -74,5 +74,5 @@ def _checked_record(member: Member) -> Json:
         is_held = plain.is_numeric(leaf) or plain.is_plain(leaf) or plain.is_code(leaf)
         if not is_held or isinstance(leaf, jax.ShapeDtypeStruct):
             raise plain.refusal(keys, leaf)
-    engine.read(Flat.of(state.params), engine.spec.with_own_stats(state.opt_states))
+    engine.read(Flat.of(state.params), state.opt_states)
     return record.record(engine.plan)

@@ -10,16 +10,14 @@ import numpy as np
 
 from nfopt.arrays import devices
 from nfopt.arrays.dtypes import widen
-from nfopt.arrays.trees import RESERVED, Flat, Keys, is_array, lookup, map_floats, nest
+from nfopt.arrays.trees import RESERVED, Flat, Keys, is_array, map_floats, nest
 from nfopt.checkpoints import arrays, axis, manifest, plain
 from nfopt.checkpoints.manifest import Json
-from nfopt.engine import packing
-from nfopt.engine.state_spec import device_axis, without_stats
+from nfopt.engine import forms
 from nfopt.errors import NfoptError, some
 from nfopt.optimizers.base import Optimizer
 from nfopt.train import scaling
-from nfopt.train.body import TrainState
-from nfopt.wrappers.stats_table import STATS, start_of
+from nfopt.train.state import TrainState
 
 
 class Template:
@@ -40,10 +38,10 @@ class Template:
         self, like: TrainState, content: Json, adopter: Optimizer | None, moved: Sequence[str] = ()
     ) -> None:
         self._marked = axis.marker(like, content)
-        content, self._whole = _asked_for(like, content), like
+        content, self._form = _asked_for(like, content), forms.Form.of(like.opt_states)
+        like = self._whole = like._replace(opt_states=forms.as_stored(like.opt_states))
         self._unsaved = _unsaved(like, content)
-        like = like._replace(opt_states=without_stats(like.opt_states))
-        if any(keys[0] == "loss_scale" for keys in self._unsaved):
+        if self._unsaved:
             like = like._replace(loss_scale=None)
         self._moved, self.entries = moved, content["arrays"]
         self._like, self._content, self._adopter = like, content, adopter
@@ -63,7 +61,7 @@ class Template:
         ]
         shapes = {tuple(entry["keys"]): entry["shape"] for entry in entries}
         as_stored = set(map(tuple, kept["arrays"])) if kept and fits_axis else set()
-        if ("opt_states", RESERVED, "count") in as_stored:  # then all are, packed or not
+        if ("opt_states", RESERVED, "count") in as_stored:  # then all are
             as_stored = set(carriers)
         self._spread = {
             keys: leaf
@@ -71,7 +69,7 @@ class Template:
             if keys == ("step",) or not (keys in as_stored or _is_whole(keys, leaf, shapes))
         }
         one = manifest.with_leaves(like, {k: axis.one_entry(x) for k, x in self._spread.items()})
-        self._one = one._replace(opt_states=packing.unpack(one.opt_states))
+        self._one = one
         has_step = like.step is not None or like.opt_states is not None
         self._step: Any = _step_like(content["step"], one.step) if has_step else None
 
@@ -106,10 +104,12 @@ class Template:
         state = manifest.with_leaves(self._one, found)._replace(step=self._step)
         if self._adopter:
             state = self._adopted(self._adopter, state, leaves)
-        if (like := self._like.opt_states) is not None:
-            state = state._replace(opt_states=packing.pack_like(state.opt_states, like))
-        if not (self._spread or self._unsaved):
-            return state
+        if self._spread or self._unsaved:
+            state = self._complete(state)
+        return state._replace(opt_states=self._form.put_on(state.opt_states))
+
+    def _complete(self, state: TrainState) -> TrainState:
+        """The state with the template's device axis, and with what was not saved."""
         values, likes = manifest.leaves_of(state), manifest.leaves_of(self._whole)
         values |= {k: axis.spread(values[k], x, self._marked) for k, x in self._spread.items()}
         for keys, value in self._unsaved.items():
@@ -158,8 +158,8 @@ class Template:
                 lambda x: jnp.array(x) if plain.is_numeric(x) else x, start.rebuild(saved)
             )
         moved = jax.tree.map(
-            lambda x, like: arrays.shaped_like(x, like, None) if devices.placement(like) else x,
-            (without_stats(states), averaged),
+            lambda x, like: arrays.shaped_like(x, like, None) if devices.sharding_of(like) else x,
+            (forms.as_stored(states), averaged),
             (like.opt_states, like.ema_model_state),
         )
         states = jax.device_get(moved[0]) if self._spreads_states else moved[0]
@@ -194,15 +194,9 @@ def _asked_for(like: TrainState, content: Json) -> Json:
 
 def _unsaved(like: TrainState, content: Json) -> dict[Keys, np.ndarray]:
     """What a template may have and a checkpoint lack, each as it starts, without a device axis."""
-    found: dict[Keys, np.ndarray] = {}
-    lead = len(device_axis(like.opt_states))
-    for name, x in (lookup(like.opt_states, (RESERVED, STATS)) or {}).items():
-        found["opt_states", RESERVED, STATS, name] = np.full(
-            x.shape[lead:], start_of(name), x.dtype
-        )
-    if like.loss_scale and not any(entry["keys"][0] == "loss_scale" for entry in content["arrays"]):
-        found |= {("loss_scale", name): x for name, x in scaling.like(like.loss_scale).items()}
-    return found
+    if not like.loss_scale or any(entry["keys"][0] == "loss_scale" for entry in content["arrays"]):
+        return {}
+    return {("loss_scale", name): x for name, x in scaling.like(like.loss_scale).items()}
 
 
 def _is_whole(keys: Keys, leaf: Any, shapes: dict[Keys, list[int]]) -> bool:

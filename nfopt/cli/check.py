@@ -22,7 +22,7 @@ from nfopt.plan import selectors
 from nfopt.plan.build import our_keys
 from nfopt.plan.by_glob import checked_factors, checked_layouts
 from nfopt.plan.params import group_name
-from nfopt.plan.parts import Plan
+from nfopt.plan.plan import Plan
 from nfopt.rules.registry import find_rule
 
 _MOST_AXES = 8
@@ -73,7 +73,8 @@ def _warn_of_stray_dashes(groups: list[dict[str, Any]]) -> None:
 
 def _try_a_step(opt: Optimizer) -> None:
     """Traces one, which finds a fault in a rule's `update`. The trees are flat dicts by path."""
-    grad_fn = (lambda params: params) if engine_of(opt).plan.wrapper("sam") else None
+    perturbs = engine_of(opt).plan.wrapper_with(lambda cls: cls.perturbs)
+    grad_fn = (lambda params: params) if perturbs else None
     shapes = engine_of(opt).plan.trained
     jax.eval_shape(
         lambda p, states: opt.step(p, p, states, grad_fn=grad_fn), shapes, engine_of(opt).spec.tree

@@ -8,7 +8,7 @@ from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 from nfopt.arrays import shardings
 from nfopt.arrays.trees import Flat, PyTree, count_bytes
 from nfopt.engine import describe
-from nfopt.engine.placement import fsdp_shardings
+from nfopt.engine.state_shardings import fsdp_shardings
 from nfopt.engine.state_spec import StateSpec
 from nfopt.errors import NfoptError, some
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from nfopt.errors import NfoptError, shortened
 from nfopt.hypers import declared, is_schedule
-from nfopt.plan.parts import Plan
+from nfopt.plan.plan import Plan
 
 _POINTS = 1000
 _MOST_FOR_LABEL = 80  # characters
@@ -18,7 +18,7 @@ _STEPS = 1000  # where no schedule has a length
 
 def _values(plan: Plan) -> Iterator[tuple[str, str, Any]]:
     """The name of each value to draw, whose it is, and the value."""
-    owners = [(group.name, group.rule, group.hypers) for group in plan.active]
+    owners: list[tuple[str, type, Any]] = [(x.name, x.cls, x.hypers) for x in plan.active]
     for wrapper in plan.wrappers:
         name = wrapper.cls.__name__
         owners.append((name, wrapper.cls, wrapper.hypers))

@@ -8,35 +8,38 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from nfopt import hypers, names
+from nfopt import hypers
 from nfopt.arrays.dtypes import maths_dtype
 from nfopt.errors import NfoptError, located
 from nfopt.hypers import Adapter, Hyper, declared
-from nfopt.plan.parts import STORAGE_KEYS
-from nfopt.rules.base import Buffers, BuiltinRule, Result, Rule
+from nfopt.plan.group import STORAGE_KEYS
+from nfopt.plan.layers import Layers, view_layers
+from nfopt.rules.adam import Adam
+from nfopt.rules.base import Buffers, Result, Rule
 
 _NON_NEGATIVE = ("lr", "weight_decay", "momentum", "eps")
-_NOT_HYPERS = ("params", "defaults", "groups", "lr_scales", "replicated")  # as in 0.1
+_NOT_HYPERS = ("params", "defaults", "groups", "lr_scales", "replicated")
+_NOT_IN_NFNETS_ADAM = ("eps_root", "nesterov")
 
 
-def _first_fields(rule: type[Rule] | None) -> dict[str, Hyper]:
-    """A subclass sees only the fields of 0.1, as it may have its own use for any other name."""
-    fields = declared(rule) if rule else {}
-    return {name: hyper for name, hyper in fields.items() if not names.is_new(rule, name)}
+def _inherited_fields(rule: type[Rule] | None) -> dict[str, Hyper]:
+    """A subclass may have its own use for a name that NFNets' class lacks."""
+    lacking = _NOT_IN_NFNETS_ADAM if rule and issubclass(rule, Adam) else ()
+    return {name: x for name, x in (declared(rule) if rule else {}).items() if name not in lacking}
 
 
 def add_members(cls: Any, rule: type[Rule]) -> None:
     """Gives a built-in class the three members that subclasses call, with any `self`."""
-    known = _first_fields(rule)
+    known = _inherited_fields(rule)
 
-    def bind(values: Mapping[str, Any]) -> Rule:
+    def make_rule(values: Mapping[str, Any]) -> Rule:
         given = {k: x for k, x in hypers.split_betas(values, known).items() if k in known}
         return rule(**hypers.evaluate(rule, hypers.with_defaults(rule, given), 0))
 
     def create_buffers(self: Any, name: str, param: jax.Array) -> dict[str, Any]:
         """The state of one parameter, for subclasses in the style of NFNets."""
-        buffers = bind(self.get_opt_params(name, 0)).init(param)
-        return {"step": jnp.zeros((), jnp.int32), **buffers}
+        own = make_rule(self.get_opt_params(name, 0))
+        return {"step": jnp.zeros((), jnp.int32), **_layers(own, param).init(own.init, param)}
 
     def update_param(
         self: Any, param: Any, grad: Any, state: dict[str, Any], opt_params: Mapping[str, Any]
@@ -46,11 +49,21 @@ def add_members(cls: Any, rule: type[Rule]) -> None:
             return param, state
         step = state["step"] + 1
         t = jnp.asarray(step, maths_dtype(param))
-        param, buffers = bind(opt_params).update(param, grad, state, t)
+        own = make_rule(opt_params)
+        layers = _layers(own, param)
+        buffers = {n: x for n, x in state.items() if not layers.layout or n in layers.like_param}
+        param, buffers = layers.map(
+            lambda x, b: own.update(x[0], x[1], b, t), (param, grad), buffers
+        )
         return param, {**state, **buffers, "step": step}
 
     cls.defaults = {name: h.default for name, h in known.items() if h.default is not MISSING}
     cls.create_buffers, cls.update_param = create_buffers, update_param
+
+
+def _layers(rule: Rule, param: jax.Array) -> Layers:
+    weights = jax.ShapeDtypeStruct(param.shape, param.dtype)
+    return view_layers(rule, rule.default_layout(param.shape), weights, rule.init)[0]
 
 
 def has_own_maths(cls: type) -> bool:
@@ -67,12 +80,14 @@ def top_level(cls: Any, rule: type[Rule], given: dict[str, Any]) -> dict[str, An
         return given
     # The base class trusts a subclass's keys, so those that came from its user are checked here.
     extra = {
-        name: given.pop(name) for name in cls.defaults.keys() - _first_fields(rule) if name in given
+        name: given.pop(name)
+        for name in cls.defaults.keys() - _inherited_fields(rule)
+        if name in given
     }
     extra.update({name: given.pop(name) for name in STORAGE_KEYS if name in given})
     extra.update(given.pop("defaults", {}))
     with located(cls.__name__):
-        for name in given.keys() & declared(rule).keys() - _first_fields(rule).keys():
+        for name in given.keys() & declared(rule).keys() - _inherited_fields(rule).keys():
             raise NfoptError(
                 f"{name} does not reach a subclass that has maths of its own. Put it in the "
                 "subclass's defaults, and use it in update_param."
@@ -95,8 +110,8 @@ def as_rule(cls: Any, base: type[Rule] | None, instance: Any, given: Collection[
         )
         return blank
 
-    class Subclass(Adapter, BuiltinRule):
-        hyperparameters = _declarations(cls, _first_fields(base), given, blank=instance is None)
+    class Subclass(Adapter, Rule):
+        hyperparameters = _declarations(cls, _inherited_fields(base), given, blank=instance is None)
         reads_path = True
 
         def init_at(self, path: str, param: jax.Array, given: Mapping[str, Any]) -> Buffers:

@@ -8,15 +8,16 @@ import jax.numpy as jnp
 
 from nfopt.arrays.dtypes import maths_dtype, widen
 from nfopt.arrays.sparse import values_of
+from nfopt.engine.compiled import Inputs
 from nfopt.errors import NfoptError, some
 from nfopt.hypers import is_schedule
+from nfopt.plan.group import Group, in_group
 from nfopt.plan.params import Model
-from nfopt.plan.parts import Group, Plan, in_group
+from nfopt.plan.plan import Plan
 from nfopt.rules.agc import SGD_AGC
 from nfopt.rules.fromage import Fromage
 from nfopt.rules.rmsprop import RMSProp
 from nfopt.rules.sgd import SGD
-from nfopt.wrappers.data import StepData
 
 _WITHOUT_COUNT = (SGD, SGD_AGC, RMSProp, Fromage)  # Adam's maths reads it, and it is float32 there.
 
@@ -43,7 +44,7 @@ def refuse_rounding(plan: Plan) -> None:
                 )
 
 
-def promoted(plan: Plan, data: StepData) -> StepData:
+def promoted(plan: Plan, data: Inputs) -> Inputs:
     """`data`, with float32 params wherever NFNets' update would meet a float32 array."""
     wide = {}
     for path in filter(lambda path: is_narrow(data.params[path]), data.grads):
@@ -52,7 +53,7 @@ def promoted(plan: Plan, data: StepData) -> StepData:
         has_array = any(is_schedule(x) or hasattr(x, "dtype") for x in group.hypers.values())
         if has_array or not is_alike or group.rule not in _WITHOUT_COUNT:
             wide[path] = widen(param)
-    return data.replace(params={**data.params, **wide})
+    return data._replace(params={**data.params, **wide})
 
 
 def may_expect_promotion(plan: Plan) -> list[str]:

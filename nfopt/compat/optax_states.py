@@ -11,9 +11,10 @@ from nfopt.arrays import boxes, devices
 from nfopt.arrays.trees import RESERVED, Flat, PyTree, key_name
 from nfopt.compat.torch_states import NO_COUNT
 from nfopt.engine import adoption
-from nfopt.engine.state_spec import States, StateSpec
+from nfopt.engine.forms import States
+from nfopt.engine.state_spec import StateSpec
 from nfopt.errors import our_names, some
-from nfopt.plan.parts import Plan
+from nfopt.plan.plan import Plan
 from nfopt.rules.adam import Adam
 from nfopt.rules.adamax import Adamax
 from nfopt.rules.lamb import LAMB

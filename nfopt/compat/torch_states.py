@@ -14,9 +14,10 @@ import numpy as np
 from nfopt.arrays.trees import is_array, nest
 from nfopt.compat.nfnets_states import upgrade_states
 from nfopt.engine import adoption
-from nfopt.engine.state_spec import States, StateSpec, device_axis
+from nfopt.engine.forms import States, device_axis
+from nfopt.engine.state_spec import StateSpec
 from nfopt.errors import NfoptError, some
-from nfopt.plan.parts import Plan
+from nfopt.plan.plan import Plan
 from nfopt.rules.sgd import SGD
 
 NO_COUNT = "It has no count, so the schedules start at 0. Pass count=."

@@ -13,12 +13,14 @@ from jax.sharding import NamedSharding, PartitionSpec
 from nfopt.arrays import checksums, devices, offload, shardings
 from nfopt.arrays.trees import RESERVED, Flat, PyTree
 from nfopt.engine import group_rules
-from nfopt.engine.placement import placements
-from nfopt.engine.state_spec import States, StateSpec, device_axis, without_stats
+from nfopt.engine.forms import States, device_axis
+from nfopt.engine.fresh import make_states
+from nfopt.engine.state_shardings import shardings_by_path
+from nfopt.engine.state_spec import StateSpec, wrapper_buffers
 from nfopt.errors import NfoptError, some
 from nfopt.modifiers.hyperball import RADIUS
 from nfopt.storage.precision import COMPENSATION, SCALE
-from nfopt.storage.store import ERROR, EXACT
+from nfopt.storage.sketch_store import ERROR, EXACT
 from nfopt.wrappers.base import WRAPPERS
 from nfopt.wrappers.data import ParamState
 
@@ -74,7 +76,6 @@ def _adopt(
     spec: StateSpec, options: Options, params: Mapping[str, Any], old: Mapping[str, Any]
 ) -> States:
     """States that fit `spec`, with all of `old` that still fits."""
-    old = without_stats(old)
     found = {
         path: {} if path in options.reset else _carried(spec, path, spec.state_in(old, path))
         for path in spec.param_states
@@ -93,11 +94,11 @@ def _adopt(
     kept = {path: state for path, state in found.items() if state}
 
     places = options.places
-    fresh = spec.fresh(params) if places is None else spec.fresh(placed=places)
+    fresh = make_states(spec, params) if places is None else make_states(spec, places=places)
     param_states, shared = spec.split(fresh)
     del fresh  # so that each array goes when an old one takes its place
     for path, state in param_states.items():
-        state.update(spec.wrapper_buffers(path, params[path]), **found[path])
+        state.update(wrapper_buffers(spec.plan, path, params[path]), **found[path])
     shared |= old_shared | ({} if options.count is None else {"count": options.count})
 
     made = [path for path in param_states if path not in kept]
@@ -106,8 +107,8 @@ def _adopt(
     dropped = [path for path in Flat.of(old).leaves if path not in left]
     for verb, paths in (("kept", list(kept)), ("made", made), ("dropped", dropped)):
         logger.info("adopt %s %d: %s", verb, len(paths), some(paths, most=20))
-    places = spec.shardings(placements(params)) if places is None else places
-    return jax.tree.map(_placed, spec.join(param_states, shared), spec.tree, places)
+    places = spec.shardings(shardings_by_path(params)) if places is None else places
+    return jax.tree.map(_put, spec.join(param_states, shared), spec.tree, places)
 
 
 def fits(spec: StateSpec, path: str, old: ParamState, lead: tuple[int, ...]) -> bool:
@@ -137,8 +138,8 @@ def _fits(state: PyTree, shapes: PyTree) -> bool:
     return jax.tree.map(jnp.shape, state) == jax.tree.map(jnp.shape, shapes)
 
 
-def _placed(array: Any, like: jax.ShapeDtypeStruct, place: Any) -> jax.Array:
+def _put(array: Any, like: jax.ShapeDtypeStruct, place: Any) -> jax.Array:
     """A copy in that dtype and place. Offloaded buffers pass through the device one at a time."""
-    array = offload.fetched(array)
+    array = offload.fetch(array)
     is_typed = getattr(array, "dtype", None) == like.dtype
     return shardings.put(array if is_typed else jnp.asarray(array, like.dtype), place)

@@ -1,38 +1,62 @@
 """The compiled step of an optimizer, and the plan that it follows."""
 
 import contextlib
+import dataclasses
 import functools
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import NamedSharding
 
 from nfopt import hypers
 from nfopt.arrays import devices, offload, shardings
 from nfopt.arrays.counts import would_wrap
-from nfopt.arrays.sparse import is_sparse
+from nfopt.arrays.shardings import Axes
+from nfopt.arrays.sparse import Grad
 from nfopt.arrays.trees import RESERVED, Flat, PyTree
-from nfopt.backend import lifting
-from nfopt.backend.placement import fetched_after, placed
-from nfopt.engine import dealing, packing, stack
-from nfopt.engine.stack import StepArguments, Wrappers
-from nfopt.engine.state_spec import States, StateSpec, device_axis
-from nfopt.errors import NfoptError, some
+from nfopt.backend.branches import Gate
+from nfopt.backend.placement import constrain, fetch_after
+from nfopt.engine import forms
+from nfopt.engine.forms import States
+from nfopt.engine.placement import Placement, find_specs
+from nfopt.engine.stack import Job, StepArguments, Wrappers
+from nfopt.engine.state_spec import StateSpec
+from nfopt.errors import NfoptError
 from nfopt.hypers import declared
 from nfopt.plan import overrides as overriding
 from nfopt.plan.build import with_top
-from nfopt.plan.parts import Plan
+from nfopt.plan.plan import Plan
 from nfopt.schedules import as_float
 from nfopt.storage.precision import COMPENSATION, SCALE
-from nfopt.wrappers.data import Mode, ParamState, StepData
+from nfopt.wrappers.data import ParamState, StepData
 
-Task = Callable[[Plan, Wrappers, StepData, Any], StepData]  # one of `stack`'s functions
+Task = Callable[[Job, StepData], StepData]  # one of `stack`'s functions
+Params = dict[str, jax.Array]  # the trained ones, by path
+
+
+class Inputs(NamedTuple):
+    """The checked arrays of a call. The states are in any of their outer forms."""
+
+    params: Params
+    states: States
+    grads: Mapping[str, Grad] = {}
+    gate: Gate = None
+
+
+class _Program(NamedTuple):
+    """What is static in a call."""
+
+    task: Task
+    wrappers: Wrappers
+    placement: Placement
+    returns_states: bool
 
 
 class CompiledStep:
-    """The engine's entrance. A caller `read`s its trees, `run`s a task, and `write`s them back.
+    """The engine's entrance. A caller has it `read` its trees, and then `run` a task on them.
 
     It holds the current plan, so it is the one part of an optimizer that `opt.lr = x` changes.
     """
@@ -41,7 +65,7 @@ class CompiledStep:
         self.spec = StateSpec(plan)
         self.traced = False  # whether the caller's compiled code holds the plan
         self.wrapped = False  # whether another optimizer has been built on the plan
-        self._compiled: Any = None
+        self._compiled: Callable[..., tuple[Params, States]] | None = None
         # Top-level numbers that were set later. They are arguments of the compiled step, so that
         # setting one at every step of an eager loop does not compile every step.
         self._live: dict[str, Any] = {}
@@ -53,19 +77,12 @@ class CompiledStep:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_compiled": None, "traced": False}
 
-    def read(self, params: Flat, states: States, grads: Flat | None = None) -> StepData:
-        """The checked arrays by path. Without gradients, they may have a device axis."""
-        lead = device_axis(states) if grads is None else ()
+    def read(self, params: Flat, states: States, grads: Flat | None = None) -> Inputs:
+        """The checked arrays. Without gradients, they may have a device axis."""
+        lead = forms.device_axis(states) if grads is None else ()
         trained = self.plan.select("parameter", params, lead)
         gradients = {} if grads is None else self.plan.select("gradient", grads)
-        self.spec.check(states, lead)
-        mode = Mode(packed=bool(packing.packs_in(states)), device_axis=bool(lead))
-        return StepData(trained, gradients, *self.spec.split(states), mode=mode)
-
-    def write(self, data: StepData, params: Flat, states: States) -> tuple[PyTree, States]:
-        """The results of a task, in the containers of the `params` and `states` that were read."""
-        new = self.spec.join(data.param_states, data.shared, data.mode.packed)
-        return params.rebuild(data.params), packing.pack_like(new, states)
+        return Inputs(trained, self.spec.accept(states, lead), gradients)
 
     def arguments(self, itr: Any, overrides: Any, **keywords: Any) -> StepArguments:
         if itr is not None and not hypers.is_number(itr):
@@ -83,69 +100,55 @@ class CompiledStep:
         self,
         task: Task,
         wrappers: Wrappers,
-        data: StepData,
-        arguments: Any,
-        params_only: bool = False,
-    ) -> StepData:
-        """`task(plan, wrappers, data, arguments)`, compiled. Results stay where the inputs were."""
-        with jax.transfer_guard_host_to_device("allow"):
-            under_jit = isinstance(jax.lax.full((), 0), jax.core.Tracer)
-        self.traced = self.traced or under_jit
+        inputs: Inputs,
+        arguments: StepArguments,
+        placement: Placement | None = None,
+    ) -> tuple[Params, States]:
+        """Runs the task, compiled. The results have the form and the place of the inputs."""
+        program = _Program(task, tuple(wrappers), placement or Placement(), returns_states=True)
+        if any(group.has_matrix_rule for group in self.plan.active):
+            program, inputs = self._with_shardings(program, inputs)
+        return self._call(program, inputs, arguments)
+
+    def find_params(
+        self, task: Task, wrappers: Wrappers, inputs: Inputs, arguments: StepArguments
+    ) -> Params:
+        """`run`, for a task that changes only the params."""
+        program = _Program(task, tuple(wrappers), Placement(), returns_states=False)
+        return self._call(program, inputs, arguments)[0]
+
+    def _call(self, program: _Program, inputs: Inputs, arguments: StepArguments) -> PyTree:
+        self.traced = self.traced or _is_under_jit()
         if self._compiled is None:
-            self._compiled = jax.jit(functools.partial(_traced, self.spec), static_argnums=(0, 1))
-        data = self._with_mode(data, params_only)
-        data = dealing.anchored(self.plan, data) if under_jit else data
-        with _numbers_may_move(data, arguments):
-            new = self._compiled(task, tuple(wrappers), data, arguments)
-        placed = devices.placement(next(iter(new.params.values()), None))
-        if placed is not None and placed.num_devices > 1:
-            return shardings.placed_like(new, _results(data))
-        return new
+            self._compiled = jax.jit(functools.partial(_enter, self.spec), static_argnums=0)
+        with _numbers_may_move(inputs, arguments):
+            results = self._compiled(program, inputs, arguments)
+        sharding = devices.sharding_of(next(iter(results[0].values()), None))
+        if sharding is not None and sharding.num_devices > 1:
+            return shardings.move_like(results, _results(program, inputs))
+        return results
 
-    def nearby_gradients(
-        self, wrappers: Wrappers, data: StepData, arguments: StepArguments, grad_fn: Any
-    ) -> dict[str, Any]:
-        """The gradients at SAM's perturbed params. `grad_fn` takes and returns flat dicts."""
-        return grad_fn(self.run(stack.update, wrappers, data, arguments, params_only=True).params)
+    def _with_shardings(self, program: _Program, inputs: Inputs) -> tuple[_Program, Inputs]:
+        """A rule for matrices shares them out over the mesh, so it must know how they lie."""
+        plan, (params, states, _, _) = self.plan, inputs
+        built, first = plan.model.shardings, next(iter(params.values()))
+        meshes = {getattr(x, "mesh", None) for x in built.values()}
+        mesh: Any = meshes.pop() if len(meshes) == 1 else None
+        is_as_built = mesh is not None and mesh.abstract_mesh == jax.typeof(first).sharding.mesh
+        specs = program.placement.specs or find_specs(plan, params, self.spec.split(states)[0])
+        if not specs and is_as_built:  # Under jit, arrays on Auto axes do not tell their shardings.
+            specs = find_specs(plan, built, self.spec.split(self.spec.shardings(built))[0])
+        program = program._replace(placement=dataclasses.replace(program.placement, specs=specs))
 
-    def _with_mode(self, data: StepData, params_only: bool) -> StepData:
-        """`data`, with the rest of its mode. Nothing after this looks at an array to find it."""
-        plan, packed, replicas, lifted = self.plan, data.mode.packed, data.mode.replicas, []
-        if packed and (unlike := packing.unlike_members(plan, data)):
-            if data.grads and not params_only:
-                _warn(
-                    f"Among {some(unlike)}, a gradient is None or sparse, or the dtypes differ. So "
-                    "this step unpacks the states and packs them again, which is slow. Freeze such "
-                    "a parameter, or give it a group of its own.",
-                    stacklevel=5,
-                )
-            states = packing.unpack(self.spec.join(data.param_states, data.shared, packed))
-            data, packed = data.replace(param_states=self.spec.split(states)[0]), False
-        if not params_only and any(map(lifting.is_from_pmap, data.params.values())):
-            in_packs = {path for paths in plan.packs.values() if packed for path in paths}
-            lifted = [
-                path
-                for path, grad in data.grads.items()
-                if not (is_sparse(grad) or is_sparse(data.nearby_grads.get(path)))
-                and not (path in in_packs or plan.group_of[path].has_group_rule)
-                and not (replicas is not None and plan.group_of[path].has_matrix_rule)
-            ]
-        specs = data.mode.specs or dealing.known_specs(plan, data.params, data.param_states)
-        if not specs and any(group.has_matrix_rule for group in plan.active):
-            specs = self._specs_at_construction(data)
-        mode = Mode(packed, data.mode.device_axis, frozenset(lifted), params_only, replicas, specs)
-        return data.replace(mode=mode)
-
-    def _specs_at_construction(self, data: StepData) -> Any:
-        """Under jit, arrays on Auto axes do not tell their shardings. They may still have these."""
-        placed = self.plan.model.shardings
-        meshes = {getattr(x, "mesh", None) for x in placed.values()}
-        now = jax.typeof(next(iter(data.params.values()))).sharding.mesh
-        if len(meshes) != 1 or getattr(meshes.pop(), "abstract_mesh", None) != now:
-            return ()
-        return dealing.known_specs(
-            self.plan, placed, self.spec.split(self.spec.shardings(placed))[0]
-        )
+        # A jit that only closes over arrays on a mesh would be compiled for one device. Where the
+        # params were when the plan was built says little if there are other devices to be on.
+        mesh = mesh if mesh is not None and mesh.size == jax.device_count() else None
+        mesh = getattr(devices.sharding_of(first), "mesh", mesh)
+        has_no_mesh = _is_under_jit() and jax.sharding.get_abstract_mesh().empty
+        if has_no_mesh and mesh is not None and mesh.abstract_mesh == shardings.spread_over(first):
+            whole = NamedSharding(mesh, jax.P())
+            states = jax.tree.map(lambda x: _pin_counts(whole, x), states)
+        return program, inputs._replace(states=states)
 
     def set(self, name: str, value: Any) -> None:
         """Swaps in a plan with another value for a top-level hyperparameter."""
@@ -186,63 +189,75 @@ def _float_if_large(number: Any) -> Any:
     return as_float(number) if would_wrap(number) else number
 
 
-def _numbers_may_move(data: StepData, arguments: Any) -> contextlib.AbstractContextManager[Any]:
-    """Under a transfer guard, lets `itr` and overrides go to the device, but no array of `data`."""
-    if jax.tree.leaves(arguments) and all(isinstance(x, jax.Array) for x in jax.tree.leaves(data)):
+def _numbers_may_move(
+    inputs: Inputs, arguments: StepArguments
+) -> contextlib.AbstractContextManager[None]:
+    """Under a transfer guard, lets `itr` and overrides go to the device, but none of the inputs."""
+    arrays = jax.tree.leaves(inputs) if jax.tree.leaves(arguments) else [None]
+    if all(isinstance(x, jax.Array) for x in arrays):
         return jax.transfer_guard("allow")
     return contextlib.nullcontext()
 
 
-def _warn(message: str, stacklevel: int = 4) -> None:
-    warnings.warn(message, stacklevel=stacklevel)
+def _warn(message: str) -> None:
+    warnings.warn(message, stacklevel=4)
 
 
-def _results(data: StepData) -> StepData:
-    """The part of `data` that a task returns."""
-    data = data.without_gradients()
-    return data.replace(param_states={}, shared={}) if data.mode.params_only else data
+def _pin_counts(whole: NamedSharding, x: jax.Array) -> jax.Array:
+    is_count = x.dtype == jnp.int32 and x.ndim <= 1
+    return jax.lax.with_sharding_constraint(x, whole) if is_count else x
 
 
-def _traced(spec: StateSpec, task: Task, wrappers: Any, data: StepData, arguments: Any) -> StepData:
-    """What `run` compiles. It hides a device axis, Explicit axes and host memory from the task."""
-    function = functools.partial(_on_one_device, spec, task, wrappers)
-    mapped = jax.vmap(function) if data.mode.device_axis else function
-    fetched = _fetched(spec.plan, data)
-    with shardings.on_auto_axes(mapped, _results(fetched), (fetched, arguments)) as call:
-        return offload.sent_back(call(fetched, arguments), _results(data))
+def _is_under_jit() -> bool:
+    with jax.transfer_guard_host_to_device("allow"):
+        return isinstance(jax.lax.full((), 0), jax.core.Tracer)
 
 
-def _fetched(plan: Plan, data: StepData) -> StepData:
-    """`data` on the device; but not the buffers that only a rule reads, which `group` fetches."""
-    early = {COMPENSATION, COMPENSATION + SCALE, *plan.counters}
-    early.update(name for wrapper in plan.wrappers for name in wrapper.cls.buffers)
-    states = {}
-    for path, state in data.param_states.items():
-        waits = not (data.mode.packed or plan.group_of[path].has_group_rule)
+def _results(program: _Program, inputs: Inputs) -> tuple[Params, States]:
+    """The part of the inputs that comes back."""
+    return inputs.params, inputs.states if program.returns_states else {}
+
+
+def _enter(spec: StateSpec, program: _Program, inputs: Inputs, arguments: StepArguments) -> PyTree:
+    """What is compiled. It hides the states' outer form, Explicit axes and host memory."""
+    places, old = forms.packed_places(inputs.states), _results(program, inputs)
+
+    def on_one_device(inputs: Inputs, arguments: StepArguments) -> tuple[Params, States]:
+        param_states, shared = spec.split(forms.unpack(inputs.states))
+        data = StepData(inputs.params, param_states, shared, dict(inputs.grads), inputs.gate)
+        arguments = arguments._replace(itr=shared["count"]) if arguments.itr is None else arguments
+        data = program.task(Job(spec.plan, program.placement, program.wrappers, arguments), data)
+        if not program.returns_states:
+            return data.params, {}
+        states = {p: _keep_whole(spec, p, x, param_states[p]) for p, x in data.param_states.items()}
+        return data.params, forms.pack(spec.join(states, data.shared), places)
+
+    function = jax.vmap(on_one_device) if forms.device_axis(inputs.states) else on_one_device
+    inputs = _fetch(spec, inputs)
+    with shardings.on_auto_axes(function, _results(program, inputs), (inputs, arguments)) as call:
+        return offload.send_back(call(inputs, arguments), old)
+
+
+def _fetch(spec: StateSpec, inputs: Inputs) -> Inputs:
+    """The inputs on the device. `group` fetches the buffers that only a rule reads."""
+    if not any(map(offload.is_on_host, jax.tree.leaves(inputs))):
+        return inputs
+    early = {"step", COMPENSATION, COMPENSATION + SCALE}
+    early.update(name for wrapper in spec.plan.wrappers for name in wrapper.cls.buffers)
+    param_states, shared = spec.split(inputs.states)
+    for path, state in param_states.items():
+        waits = not spec.plan.group_of[path].has_group_rule
         now = {name: x for name, x in state.items() if name in early or not waits}
-        states[path] = state | fetched_after(now, data.grads.get(path))
-    return offload.fetched(data.replace(param_states={})).replace(param_states=states)
+        state.update(fetch_after(now, inputs.grads.get(path)))
+    states = spec.join(param_states, offload.fetch(shared))
+    return offload.fetch(inputs._replace(states={}))._replace(states=states)
 
 
-def _on_one_device(
-    spec: StateSpec, task: Task, wrappers: Wrappers, given: StepData, arguments: Any
-) -> StepData:
-    """Runs the task on stacked and lifted arrays, and gives them their own shapes again."""
-    plan, mode = spec.plan, given.mode
-    data = packing.stacked(plan, given) if mode.packed else given
-    data = data.mapped(lambda arrays: lifting.lift(arrays, mode.lifted, plan.counters))
-    data = task(plan, wrappers, data, arguments).without_gradients()
-    data = data.mapped(lambda arrays: lifting.lower(arrays, mode.lifted, plan.counters))
-    data = packing.unstacked(plan, data, given) if mode.packed else data
-    states = {p: _kept(spec, p, x, given.param_states[p]) for p, x in data.param_states.items()}
-    return _results(data.replace(param_states=states))
-
-
-def _kept(spec: StateSpec, path: str, new: ParamState, old: ParamState) -> ParamState:
+def _keep_whole(spec: StateSpec, path: str, new: ParamState, old: ParamState) -> ParamState:
     """Left alone, XLA might split a buffer that has none of its parameter's axes."""
 
-    def keep(x: jax.Array, before: jax.Array, axes: Any) -> jax.Array:
-        return placed(x, jax.P(), before) if set(axes) == {None} else x
+    def keep(x: jax.Array, before: jax.Array, axes: Axes) -> jax.Array:
+        return constrain(x, jax.P(), before) if set(axes) == {None} else x
 
-    is_dealt = spec.plan.group_of[path].has_matrix_rule
-    return new if is_dealt else jax.tree.map(keep, new, old, spec.axes[path])
+    is_shared_out = spec.plan.group_of[path].has_matrix_rule
+    return new if is_shared_out else jax.tree.map(keep, new, old, spec.axes[path])

@@ -9,12 +9,11 @@ import jax
 import numpy as np
 
 from nfopt.arrays.trees import count_bytes
-from nfopt.engine.layout_checks import guessed_matrix
 from nfopt.engine.state_spec import StateSpec
 from nfopt.errors import printable
 from nfopt.hypers import is_schedule
-from nfopt.names import in_use
-from nfopt.plan.parts import Group, Plan, WrapperSpec
+from nfopt.plan.group import Group, WrapperSpec
+from nfopt.plan.plan import Plan
 from nfopt.schedules import BuiltinSchedule, spelling
 
 MOST_PATHS = 12
@@ -84,10 +83,8 @@ def reading(plan: Plan, path: str) -> tuple[str, str]:
     """A parameter's layout, and its layers as its rule sees them: `sioo` and `12 x (512, 512)`."""
     shape, layout = plan.model.shapes[path].shape, plan.layouts.get(path)
     stack: tuple[int, ...] = ()
-    if layout:
-        stack, shape = layout.lengths("s", shape), layout.layer_shape(shape)
-    elif path in plan.trained and (matrix := guessed_matrix(plan, path)):
-        stack, shape = matrix[:-2], matrix[-2:]
+    if in_use := plan.leaves[path].layout if path in plan.trained else layout:
+        stack, shape = in_use.lengths("s", shape), in_use.layer_shape(shape)
     return layout.letters if layout else "", " x ".join(map(str, (*stack, shape)))
 
 
@@ -117,7 +114,7 @@ def rule_name(group: Group) -> str:
 
 def group_settings(group: Group) -> str:
     storage = {"sketch": group.sketch, **group.precision.changes(), **group.modifiers.changes()}
-    return settings({**in_use(group.rule, group.hypers), **storage})
+    return settings({**group.hypers, **storage})
 
 
 def wrapper_settings(wrapper: WrapperSpec) -> str:

@@ -9,12 +9,13 @@ import jax.numpy as jnp
 
 from nfopt.arrays.dtypes import widen
 from nfopt.arrays.trees import RESERVED
-from nfopt.backend.branches import select, shielded
-from nfopt.backend.jaxprs import Trace
+from nfopt.backend.branches import detach_unless, select
 from nfopt.hypers import Hypers, changing
-from nfopt.plan.parts import Group, Plan, in_group
+from nfopt.jaxprs.trace import Trace
+from nfopt.plan.group import Group, in_group
+from nfopt.plan.plan import Plan
 from nfopt.rules.base import GroupState
-from nfopt.wrappers.data import StepData
+from nfopt.wrappers.data import ParamState, StepData
 
 Arrays = Mapping[str, Any]
 
@@ -36,13 +37,21 @@ def init(plan: Plan, group: Any, values: Hypers, params: Arrays) -> GroupState:
         return group.rule(**values).init_all(wide, plan.model.keys, scheduled)
 
 
-def moves(
+def merge(
+    group: Group, state: GroupState, param_states: dict[str, ParamState], shared: ParamState
+) -> None:
+    """Adds the group rule's state to the parts of the states."""
+    param_states.update({path: {**param_states[path], **state[path]} for path in group.paths})
+    shared[shared_key(group)] = state[RESERVED]
+
+
+def find_moves(
     plan: Plan, group: Any, values: Hypers, grads: Arrays, data: StepData
-) -> tuple[dict[str, jax.Array], StepData]:
+) -> tuple[Arrays, StepData]:
     """What to add to each parameter that has a gradient, and `data` with the rule's new state."""
     params = {path: widen(data.params[path]) for path in group.paths}
     held = {**data.param_states, RESERVED: data.shared[shared_key(group)]}
-    values, params, grads = shielded(data.gate, (values, params, grads))
+    params, grads = detach_unless(data.gate, (params, grads))
 
     # `states()` knows no parameter values, so what starts from them is made at the first update.
     start = Trace(functools.partial(init, plan, group, values), params)
@@ -50,9 +59,9 @@ def moves(
     is_first = jnp.all(jnp.stack([held[path]["step"] == 0 for path in group.paths]))
     state = jax.tree.map(
         lambda again, fresh, old: jnp.where(is_first, fresh, old) if again else old,
-        start.dependence(),
+        start.dependent_results(),
         start(params),
-        shielded(data.gate, old),
+        detach_unless(data.gate, old),
     )
     dense = {p: grads.get(p, jnp.zeros_like(x)).astype(x.dtype) for p, x in params.items()}
     with in_group(group):
@@ -60,7 +69,6 @@ def moves(
 
     moved = {path: updates[path] for path in grads}
     for path in moved.keys() & plan.scales.keys():
-        scale = jnp.asarray(plan.scales[path], moved[path].dtype)
-        moved[path] = moved[path] * (group.layouts[path].spread(scale) if scale.ndim else scale)
+        moved[path] *= plan.leaves[path].spread(jnp.asarray(plan.scales[path], moved[path].dtype))
     state = {owner: select(data.gate, state[owner], old[owner]) for owner in (RESERVED, *moved)}
     return moved, data.with_shared(**{shared_key(group): state.pop(RESERVED)}).with_buffers(state)

@@ -9,14 +9,13 @@ import jax.numpy as jnp
 
 from nfopt.arrays.dtypes import maths_dtype
 from nfopt.arrays.layouts import Layout, is_vector
-from nfopt.backend.jaxprs import Trace
-from nfopt.backend.mixing import Mixing, mixing
 from nfopt.engine import group_rules
-from nfopt.engine.leaf_state import LeafState
 from nfopt.errors import NfoptError, shortened, some
+from nfopt.jaxprs.mixing import Mixing, mixing
+from nfopt.jaxprs.trace import Trace
 from nfopt.plan import selectors
-from nfopt.plan.parts import Group, Plan, in_group
-from nfopt.rules.base import traits
+from nfopt.plan.group import Group, in_group
+from nfopt.plan.plan import Plan
 
 _LAYER_STACK = "__layer_stack_"  # how the names of Haiku's unnamed stacks start
 _BY_PATH = {"params", "match", "regex", "where", "kind"}  # the selectors that are meant exactly
@@ -54,14 +53,15 @@ def _mixes_layers(plan: Plan, group: Group, path: str) -> bool:
     """Whether the rule would treat this parameter otherwise than it would its layers."""
     if group.has_group_rule:
         return _group_mixing(plan, group, {x: plan.trained[x].shape for x in group.paths}) > 0
-    if group.modifiers.over_layers:
+    if group.modifiers.over_layers or group.has_matrix_rule:
         return True
     # A subclass in NFNets' style cannot be traced before its `__init__` has returned.
-    if traits(group.rule).elementwise or traits(group.rule).reads_path:
+    if group.cls.elementwise or group.cls.reads_path:
         return False
-    leaf = LeafState(group, path, plan.trained[path])
-    t, buffers = jnp.ones((), leaf.wide.dtype), jax.eval_shape(leaf.rule.init, leaf.wide)
-    return mixing(Trace(leaf.rule.update, leaf.wide, leaf.wide, buffers, t), [leaf.wide.shape]) > 0
+    param = plan.trained[path].update(dtype=maths_dtype(plan.trained[path]))
+    rule = group.make_rule(group.values(0, {}), param.dtype)
+    t, buffers = jnp.ones((), param.dtype), jax.eval_shape(rule.init, param)
+    return mixing(Trace(rule.update, param, param, buffers, t), [param.shape]) > 0
 
 
 def doubts(plan: Plan) -> str:
@@ -79,17 +79,11 @@ def doubts(plan: Plan) -> str:
     return shortened(" ".join(sentences))
 
 
-def guessed_matrix(plan: Plan, path: str) -> tuple[int, ...] | None:
-    """As what a rule for matrices reads a trained parameter that has no layout."""
-    group, param = plan.group_of[path], plan.trained[path]
-    return LeafState(group, path, param).rule.matrix(param.shape) if group.has_matrix_rule else None
-
-
 def is_as_guessed(plan: Plan, path: str, layout: Layout) -> bool:
     """Whether the rule is known to make the same step without this layout."""
-    shape = plan.trained[path].shape
-    if matrix := guessed_matrix(plan, path):
-        return layout == Layout.of("s" * (len(matrix) - 2) + "i*o", shape)
+    group, shape = plan.group_of[path], plan.trained[path].shape
+    if group.has_matrix_rule and (guess := Layout.of_matrices(shape)).is_matrix:
+        return layout == guess
     return layout.is_as_stored(shape)
 
 
@@ -131,8 +125,10 @@ def _passed_over(plan: Plan, *keys: str) -> Iterator[tuple[str, Group]]:
 
 def _of_rank_3(plan: Plan) -> Iterator[tuple[str, str, str]]:
     for path, param in plan.trained.items():
-        if param.ndim == 3 and _is_guessed(plan, path) and guessed_matrix(plan, path):
-            name = traits(plan.group_of[path].rule).__name__
+        layout, is_for_matrices = plan.leaves[path].layout, plan.group_of[path].has_matrix_rule
+        is_matrix = is_for_matrices and layout is not None and layout.is_matrix
+        if param.ndim == 3 and _is_guessed(plan, path) and is_matrix:
+            name = plan.group_of[path].cls.__name__
             fix = 'If it is one, add layouts: {"PATH": sio}. Attention kernels are ioo and iio.'
             yield path, f"{name} takes {{}}, of rank 3, for a stack of matrices.", fix
 

@@ -1,131 +1,107 @@
-"""Where the params and their buffers go on a mesh."""
+"""Where a step runs."""
 
-import math
-from collections.abc import Mapping
+import functools
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
-from jax.sharding import NamedSharding, PartitionSpec, Sharding
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from nfopt.arrays import boxes, devices, shardings
-from nfopt.arrays.shardings import Axes
-from nfopt.arrays.trees import Flat, PyTree
-from nfopt.errors import NfoptError, located, some
-from nfopt.plan.parts import Plan
+from nfopt.arrays import devices, shardings
+from nfopt.plan.plan import Plan
 
-MOST_KEPT_WHOLE = 4096  # elements in one layer. Gathering so few costs more than keeping them.
-
-
-def placements(params: Mapping[str, Any]) -> dict[str, Sharding | None]:
-    return {path: devices.placement(param) for path, param in params.items()}
+# Pairs of (path, the name of a buffer or None for the parameter) and a spec.
+Specs = tuple[tuple[tuple[str, str | None], PartitionSpec], ...]
 
 
-def shardings_of(plan: Plan, params: PyTree, mesh: Any) -> Mapping[str, Any]:
-    """By path, from a tree of arrays, shardings or boxes; without one, those that the plan has."""
-    placed: dict[str, Any] = dict(plan.model.shardings)
-    if params is not None:
-        given = Flat.of(params).leaves  # `nn.get_sharding` has no boxes, so its paths no suffix.
-        leaves = given | {x: given[y] for x, y in plan.model.unboxed.items() if y in given}
-        if missing := [path for path in plan.trained if path not in leaves]:
-            raise NfoptError(
-                f"state_shardings takes a tree like the params; it lacks {some(missing)}."
-            )
-        if any(isinstance(x, PartitionSpec) for x in leaves.values()):
-            raise NfoptError("Pass NamedSharding(mesh, spec) for each parameter, not a bare spec.")
-        placed = placements(leaves)
-    if mesh is not None:
-        specs = plan.model.specs if params is None else boxes.specs(params)
-        for path in specs.keys() & plan.trained.keys():
-            if placed.get(path) is None:
-                placed[path] = _checked(path, plan.trained[path].shape, mesh, specs[path])
-    elif not any(isinstance(x, NamedSharding) for x in placed.values()):
-        raise NfoptError("The params are on no mesh. Pass mesh=, or params that are sharded.")
-    return placed
+@dataclass(frozen=True)
+class Placement:
+    """By default, a step runs wherever its arrays are.
 
-
-def _checked(path: str, shape: tuple[int, ...], mesh: Any, spec: PartitionSpec) -> NamedSharding:
-    with located(f"Parameter {path!r}, sharded as {spec}"):
-        for name in shardings.axes_in(spec):
-            shardings.axis_names(mesh, name)
-        for length, axes in zip(shape, spec, strict=False):
-            if length % (parts := shardings.parts(mesh, axes)):
-                raise NfoptError(
-                    f"Its shape is {shape}, and {length} does not divide over the {parts} devices "
-                    f"of {axes!r}. Pad it, or change the mesh."
-                )
-    return NamedSharding(mesh, spec)
-
-
-def fsdp_shardings(plan: Plan, params: PyTree, mesh: Any, names: tuple[Any, ...]) -> dict[str, Any]:
-    """By path: a param's own sharding if that names a mesh axis, and else a split over `names`."""
-    specs, parts, found, undivided = boxes.specs(params), shardings.parts(mesh, names), {}, []
-    for path, leaf in Flat.of(params).leaves.items():
-        if leaf is None:
-            continue
-        spec = getattr(getattr(leaf, "sharding", None), "spec", PartitionSpec())
-        if not (shardings.axes_in(spec) and set(shardings.axes_in(spec)) <= set(mesh.axis_names)):
-            spec = specs.get(path, PartitionSpec())
-        if not shardings.axes_in(spec) and (candidates := _splittable(plan, path, leaf.shape)):
-            axis = next((axis for axis in candidates if leaf.shape[axis] % parts == 0), None)
-            spec = PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, names)
-            undivided += [f"{path} {leaf.shape}"] * (axis is None)
-        found[path] = _checked(path, leaf.shape, mesh, spec)
-    if undivided and not any(shardings.axes_in(x.spec) for x in found.values()):
-        raise NfoptError(
-            f"fsdp can split no parameter over {parts} devices, as no axis of {some(undivided, 3)} "
-            "divides by that. Change the mesh, or the model's widths."
-        )
-    return found
-
-
-def _splittable(plan: Plan, path: str, shape: tuple[int, ...]) -> list[int]:
-    """The axes along which a parameter may be split, best first. None if it is small."""
-    given = plan.group_of[path].hypers.get("stack_axes") if path in plan.group_of else None
-    if layout := plan.layouts.get(path):
-        stack = layout.axes("s")
-    else:
-        # Unless it is the longest, the first of three or more axes may well index layers.
-        is_likely = len(shape) > 2 and shape[0] < max(shape)
-        stack = tuple(range(given or path.count("__layer_stack_") or is_likely))
-    axes = [axis for axis in range(len(shape)) if axis not in stack]
-    size = math.prod(shape[axis] for axis in axes) if layout else math.prod(shape)
-    return sorted(axes, key=lambda axis: -shape[axis]) if size > MOST_KEPT_WHOLE else []
-
-
-class Placer:
-    """Gives each array of the states a sharding, from those of the params by path.
-
-    Args:
-        mesh: If given, what is not on it counts as replicated over it.
-        shard_over: Mesh axes over which to split the buffers as well.
+    Attributes:
+        mesh: The devices. Under pmap, they are in a line.
+        axis_name: The axis of the mesh over which the batch is split, or a tuple of several.
+        is_pmap: Whether every array of the state has a leading axis over the devices.
+        zero: Whether the optimizer's buffers are split over that axis too (ZeRO-1).
+        fsdp: Whether the params are, and the loss sees the whole batch.
+        offloads: Whether the buffers are kept in the host's memory.
+        specs: The known shardings of the arrays whose rule is for matrices.
     """
 
-    def __init__(
-        self, plan: Plan, of_params: Mapping[str, Any], mesh: Any, shard_over: Any
-    ) -> None:
-        self.plan, self.of_params, self.is_given = plan, of_params, mesh is not None
-        self.common = shardings.widest(of_params.values())
-        self.mesh = getattr(self.common, "mesh", None) if mesh is None else mesh
-        self.shard_over = () if shard_over is None else shardings.axis_names(self.mesh, shard_over)
+    mesh: Mesh | None = None
+    axis_name: Hashable = None
+    is_pmap: bool = False
+    zero: bool = False
+    fsdp: bool = False
+    offloads: bool = False
+    specs: Specs = ()
 
-    def of_shared(self, may_split: bool, value: Any) -> Sharding | None:
-        return self._finished(shardings.follow(self.common), value.shape if may_split else ())
+    @property
+    def devices(self) -> Mesh:
+        """The mesh of a step that has one."""
+        assert self.mesh is not None
+        return self.mesh
 
-    def of_buffer(self, path: str, buffer: Any, axes: Axes) -> Sharding | None:
-        of_param: Any = self.of_params.get(path)
-        param = self.plan.trained[path]
-        own = shardings.follow(of_param, axes, param.ndim)
-        if isinstance(own, NamedSharding) and (own is not of_param or buffer.shape != param.shape):
-            # An axis may have become shorter, as from values to their blocks' scales.
-            lengths = zip(buffer.shape, own.spec, strict=False)
-            spec = [None if n % shardings.parts(own.mesh, x) else x for n, x in lengths]
-            own = own.update(spec=PartitionSpec(*spec) if any(spec) else PartitionSpec())
-            if self.plan.group_of[path].has_matrix_rule:  # Preconditioners are as large as weights.
-                own = shardings.also_over(shardings.axes_in(of_param.spec), buffer.shape, own)
-        return self._finished(own, buffer.shape)
+    @property
+    def is_on_mesh(self) -> bool:
+        """Whether one program runs on the whole mesh."""
+        return self.mesh is not None and not self.is_pmap
 
-    def _finished(self, own: Any, shape: tuple[int, ...]) -> Sharding | None:
+    @property
+    def decides_shardings(self) -> bool:
+        """Whether the state goes elsewhere than its params are."""
+        return self.is_on_mesh or self.offloads
+
+    @property
+    def pmap_axis(self) -> Hashable:
+        """The axis along which devices have the same arrays, and so may share the work on them."""
+        return self.axis_name if self.is_pmap else None
+
+    @property
+    def slice_axis(self) -> Hashable:
+        """The axis along which the loss sees one slice of the batch on each device, if any."""
+        return None if self.fsdp else self.axis_name
+
+    @functools.cached_property
+    def axes(self) -> tuple[Hashable, ...]:
+        return () if self.mesh is None else shardings.axis_names(self.mesh, self.axis_name)
+
+    @functools.cached_property
+    def by_slice(self) -> NamedSharding:
+        """That of an array whose first axis is split as the batch is."""
+        return NamedSharding(self.devices, PartitionSpec(self.axes))
+
+    @functools.cached_property
+    def lead(self) -> tuple[int, ...]:
+        """The device axis of the state, as a shape."""
+        return (self.slices,) if self.is_pmap else ()
+
+    @functools.cached_property
+    def slices(self) -> int:
+        """How many the whole batch is cut into."""
+        return 1 if self.mesh is None else shardings.parts(self.mesh, self.axes)
+
+    @functools.cached_property
+    def local_slices(self) -> int:
+        """How many of those this process has."""
         if self.mesh is None:
-            return own
-        if self.is_given or not shardings.is_beside(own, self.mesh):
-            own = shardings.on_mesh(own, self.mesh)
-        return shardings.also_over(self.shard_over, shape, own)
+            return 1
+        # Not `mesh.local_mesh`, which needs this host's devices to be one block.
+        order = [self.mesh.axis_names.index(name) for name in self.axes]
+        by_slice = np.moveaxis(self.mesh.devices, order, range(len(order))).reshape(self.slices, -1)
+        return sum(any(map(devices.is_local, one)) for one in by_slice)
+
+
+def find_specs(plan: Plan, params: Mapping[str, Any], states: Mapping[str, Any]) -> Specs:
+    """For `Placement.specs`, from arrays or their shardings by path."""
+    found, meshes = [], set()
+    for path in (x for group in plan.active if group.has_matrix_rule for x in group.paths):
+        for name, x in {None: params.get(path), **states.get(path, {})}.items():
+            is_typed = isinstance(x, jax.core.Tracer) and shardings.is_explicit(x)
+            sharding = jax.typeof(x).sharding if is_typed else devices.sharding_of(x)
+            if isinstance(sharding, NamedSharding) and name != "step":
+                found.append(((path, name), sharding.spec))
+                meshes.add(sharding.mesh.shape_tuple)
+    return tuple(found) if len(meshes) == 1 else ()

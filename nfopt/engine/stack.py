@@ -1,27 +1,28 @@
-"""The stack of wrappers around the update, and the other tasks that need a wrapper."""
+"""The tasks that a compiled step runs. `update` goes through the wrappers to the groups."""
 
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 
 from nfopt import hypers
 from nfopt.arrays import offload
-from nfopt.arrays.dtypes import cast_like, widen
-from nfopt.arrays.sparse import is_sparse
-from nfopt.backend.branches import Gate, shielded
-from nfopt.engine import group, leaf
+from nfopt.arrays.dtypes import cast_like
+from nfopt.arrays.sparse import Grad, is_sparse
+from nfopt.backend.branches import Gate, detach_unless, select
+from nfopt.backend.scalars import pool_scalars
+from nfopt.engine import group
+from nfopt.engine.placement import Placement
 from nfopt.errors import NfoptError
+from nfopt.plan.group import WrapperSpec
+from nfopt.plan.leaves import Leaf, jit_for_twins
 from nfopt.plan.overrides import Changes
-from nfopt.plan.parts import Plan, WrapperSpec
-from nfopt.rules.base import traits
-from nfopt.storage.precision import COMPENSATION
-from nfopt.storage.rows import coalesce
+from nfopt.plan.plan import Plan
+from nfopt.storage.hashing import random_bits
+from nfopt.storage.rows import Rows, coalesce
 from nfopt.wrappers.base import WRAPPERS, Inner, StepContext, update_when
 from nfopt.wrappers.data import ParamState, StepData
-from nfopt.wrappers.norms import watched
 
 Wrappers = Sequence[WrapperSpec]  # outermost first
 
@@ -34,84 +35,108 @@ class StepArguments(NamedTuple):
     keywords: Mapping[str, Any]
 
 
-def update(plan: Plan, wrappers: Wrappers, data: StepData, arguments: StepArguments) -> StepData:
-    """One call of `step`: through the wrappers to the groups."""
-    if arguments.itr is None:
-        arguments = arguments._replace(itr=data.shared["count"])
-    inner = [x for x in wrappers if x.cls.follows_updates]  # These run innermost.
-    # The first stage that reads the parameters' counts pools them.
-    stack: Inner = functools.partial(group.update, plan, *arguments[:2], not inner)
-    for wrapper in reversed([x for x in wrappers if x not in inner] + inner):
-        stack = functools.partial(_through, plan, wrapper, arguments, stack, [wrapper] == inner[:1])
+class Job(NamedTuple):
+    """What a task is given besides its arrays. `wrappers` are those that take part."""
 
-    params = data.params
-
-    def coalesced(grads: dict[str, Any]) -> dict[str, Any]:
-        return {p: coalesce(x, len(params[p])) if is_sparse(x) else x for p, x in grads.items()}
-
-    gate, data = data.gate, data.mapped(coalesced, "grads", "nearby_grads").replace(gate=None)
-    data = watched(data, None if data.mode.params_only else plan.stats_table)
-    return (stack(data) if gate is None else update_when(gate, stack, data)).replace(table=None)
+    plan: Plan
+    placement: Placement
+    wrappers: Wrappers
+    arguments: StepArguments
 
 
-def _through(
-    plan: Plan, wrapper: Any, arguments: Any, inner: Inner, pools: bool, data: StepData
-) -> StepData:
-    data = data.with_pooled_counts() if pools else data
-    context = _context(plan, wrapper, arguments, data)
-    return bind(wrapper, arguments, None, data.gate).update(data, inner, context)
+def update(job: Job, data: StepData) -> StepData:
+    """One call of `step`."""
+    plan, wrappers, (itr, changes, keywords) = job.plan, job.wrappers, job.arguments
+    if "grad_fn" in keywords:
+        keywords = {**keywords, "grad_fn": _coalesce(plan, keywords["grad_fn"])}
+    job = job._replace(arguments=StepArguments(itr, changes, keywords))
+
+    stack: Inner = functools.partial(group.update, plan, job.placement, itr, changes)
+    for wrapper in (x for x in reversed(wrappers) if x.cls.follows_updates):
+        stack = functools.partial(_through, job, wrapper, stack)
+    stack = functools.partial(_with_pooled_counts, stack)
+    outer = sorted(wrappers, key=lambda wrapper: not wrapper.cls.perturbs)
+    for wrapper in (x for x in reversed(outer) if not x.cls.follows_updates):
+        stack = functools.partial(_through, job, wrapper, stack)
+
+    gate = data.gate
+    data = data.replace(grads=_coalesce(plan, data.grads), gate=None, observer=plan.observer)
+    data = plan.observer.start(data) if plan.observer else data
+    return stack(data) if gate is None else update_when(gate, stack, data)
 
 
-def bind(wrapper: WrapperSpec, arguments: StepArguments, name: str | None, gate: Gate) -> Any:
+def _through(job: Job, wrapper: WrapperSpec, inner: Inner, data: StepData) -> StepData:
+    stage = make_wrapper(wrapper, job.arguments, None, data.gate)
+    return stage.update(data, inner, _context(job, wrapper, data.gate))
+
+
+def _with_pooled_counts(inner: Inner, data: StepData) -> StepData:
+    """A GPU then reads the parameters' counts from one vector, and merges their kernels."""
+    if data.observer:  # The merged kernels would have several sums, and so copy their results.
+        return inner(data)
+    counts = pool_scalars({path: data.param_states[path]["step"] for path in data.grads})
+    return inner(data.with_buffers({path: {"step": count} for path, count in counts.items()}))
+
+
+def _coalesce(plan: Plan, grads: Mapping[str, Grad]) -> dict[str, Grad]:
+    rows = {path: plan.trained[path].shape[0] for path, x in grads.items() if is_sparse(x)}
+    return {path: coalesce(x, rows[path]) if path in rows else x for path, x in grads.items()}
+
+
+def make_wrapper(
+    wrapper: WrapperSpec, arguments: StepArguments, group_name: str | None, gate: Gate
+) -> Any:
     """The wrapper with its values at this step: its own, or those for the group of that name."""
-    given = {**wrapper.values(name), **arguments.changes.get(wrapper.scope(name), {})}
-    return wrapper.cls(**shielded(gate, hypers.evaluate(wrapper.cls, given, arguments.itr)))
+    given = {**wrapper.values(group_name), **arguments.changes.get(wrapper.scope(group_name), {})}
+    return wrapper.cls(**detach_unless(gate, hypers.evaluate(wrapper.cls, given, arguments.itr)))
 
 
-def _context(plan: Plan, wrapper: WrapperSpec, arguments: Any, data: StepData) -> StepContext:
-    groups = plan.active if wrapper.cls.per_group else []
-    by_group = {x: bind(wrapper, arguments, x.name, data.gate) for x in groups}
-
-    def call(function: Any, path: str, *args: Any) -> Any:
-        function = functools.partial(function, plan.group_of[path].precision)
-        return group.for_path(plan, data.mode, path, function)(*args)
-
-    def read_weights(path: str, param: jax.Array, state: ParamState) -> jax.Array:
-        if COMPENSATION not in state:
-            return widen(param)
-        return call(leaf.read_weights, path, param, state, None)[0]
-
-    def write_weights(path: str, param: Any, state: ParamState, weights: Any, due: Any) -> Any:
-        given = {"weights": weights, "due": jnp.broadcast_to(due, jnp.shape(state["step"]))}
-        return call(leaf.write_weights, path, param, state, given)
-
+def _context(job: Job, wrapper: WrapperSpec, gate: Gate) -> StepContext:
+    plan, groups = job.plan, job.plan.active if wrapper.cls.per_group else []
+    by_group = {x: make_wrapper(wrapper, job.arguments, x.name, gate) for x in groups}
+    write = jit_for_twins(_write_weights)
     return StepContext(
-        arguments.keywords, lambda path: by_group[plan.group_of[path]], read_weights, write_weights
+        job.arguments.keywords,
+        at=lambda path: by_group[plan.group_of[path]],
+        read_weights=lambda path, param, state: plan.leaves[path].store.read(param, state),
+        write_weights=lambda path, *args: write(plan.leaves[path], None, *args),
     )
 
 
-def trailing_weights(plan: Plan, wrappers: Wrappers, data: StepData, _: None) -> StepData:
-    """Replaces the params with the EMA or the slow weights."""
-    (wrapper,), params = wrappers, {}
-    for path, param in data.params.items():
-        own = wrapper.cls(**wrapper.values(plan.group_of[path].name))
-        params[path] = cast_like(own.weights(param, data.param_states[path], data.shared), param)
-    return data.replace(params=params)
+def _write_weights(
+    leaf: Leaf, _: None, param: jax.Array, state: ParamState, weights: jax.Array, due: jax.Array
+) -> tuple[jax.Array, ParamState]:
+    bits = random_bits(state["step"], leaf.seed, Rows(param.shape, None), prefix="rewrite ")
+    new = leaf.store.write(weights, param.dtype, bits)
+    param, rest = select(due, new, (param, {name: state[name] for name in new[1]}))
+    return param, state | rest
 
 
-def averaged_weights(plan: Plan, wrappers: Wrappers, data: StepData, _: None) -> StepData:
-    """Replaces the params with the averages that their rules keep, if they keep any."""
+def find_nearby(job: Job, data: StepData) -> StepData:
+    """Replaces the params with those at which a wrapper that `perturbs` wants gradients."""
+    (wrapper,), data = job.wrappers, data.replace(grads=_coalesce(job.plan, data.grads))
+    stage = make_wrapper(wrapper, job.arguments, None, None)
+    return data.replace(params=stage.nearby(data, _context(job, wrapper, None)))
+
+
+def find_eval_weights(job: Job, data: StepData) -> StepData:
+    """Replaces the params with the wrapper's `eval_weights`, or else with their rules' averages."""
     params = dict(data.params)
-    for path in (path for path in params if traits(plan.group_of[path].rule).eval_offset):
-        read = functools.partial(leaf.eval_weights, plan.group_of[path], path)
-        state = offload.fetched(data.param_states[path])
-        params[path] = group.for_path(plan, data.mode, path, read)(params[path], state, None)[0]
+    for path, param in data.params.items():
+        leaf, state = job.plan.leaves[path], data.param_states[path]
+        if job.wrappers:
+            wrapper = job.wrappers[0].as_given(leaf.group.name)
+            params[path] = cast_like(wrapper.eval_weights(param, state, data.shared), param)
+        elif name := leaf.group.cls.eval_offset:
+            offset = leaf.store.formats[name].decode(offload.fetch(state))
+            params[path] = cast_like(leaf.store.read(param, state) + offset, param)
     return data.replace(params=params)
 
 
-def sync_lookahead(plan: Plan, wrappers: Wrappers, data: StepData, _: None) -> StepData:
-    (wrapper,), arguments = wrappers, StepArguments(data.shared["count"], {}, {})
-    return wrapper.cls.sync_now(data, _context(plan, wrapper, arguments, data))
+def sync_now(job: Job, data: StepData) -> StepData:
+    """Has a wrapper that `writes_weights` do so now."""
+    (wrapper,) = job.wrappers
+    return wrapper.as_given().sync_now(data, _context(job, wrapper, None))
 
 
 def check_keywords(wrappers: Wrappers, keywords: Mapping[str, Any]) -> None:

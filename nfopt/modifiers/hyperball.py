@@ -17,8 +17,8 @@ UNKNOWN = -1  # its value until the first update, which takes it from the weight
 
 def on_hyperball(
     param: Array, u: Array, lr: Scalar, radius: Array, axes: tuple[int, ...]
-) -> tuple[Array, Array, Array]:
-    """R * unit(p - lr * R * unit(u)), over a layer's `axes`; what that takes off p; and R.
+) -> tuple[Array, Array, Array, Array]:
+    """R * unit(p - lr * R * unit(u)), over a layer's `axes`; the same as a move and a decay; R.
 
     Where R is 0, it is the plain step p - lr * u.
     """
@@ -32,7 +32,7 @@ def on_hyperball(
     factor = jnp.where(radius > 0, radius * _inverse(norm), 1)
     # 1 - factor, without the rounding of that difference, for a p that is on the sphere.
     shrinkage = jnp.where(radius > 0, growth * _inverse(norm * (norm + root(pp))), 0)
-    return factor * (param - rate * u), shrinkage * param + factor * rate * u, radius
+    return factor * (param - rate * u), factor * rate * u, shrinkage, radius
 
 
 def _inverse(x: Array) -> Array:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from nfopt.errors import NfoptError, located
 from nfopt.hypers import Hyper, Hypers, declared, is_schedule
-from nfopt.rules.base import Buffers, traits
+from nfopt.rules.base import Buffers, Rule
 
 
 @dataclass(frozen=True)
@@ -35,9 +35,9 @@ class Modifiers:
         """The name of one that needs all of a layer at once, if one is on."""
         return "hyperball" if self.hyperball else "cautious" if self.cautious else None
 
-    def defaults(self, rule: Any, given: Hypers) -> dict[str, Any]:
+    def defaults(self, rule: type[Rule], given: Hypers) -> dict[str, Any]:
         """What replaces the rule's default values: on a hyperball, there is no decay."""
-        name = traits(rule).decay_name
+        name = rule.decay_name
         if not (self.hyperball and name in declared(rule)):
             return {}
         decay = given.get(name)
@@ -48,18 +48,18 @@ class Modifiers:
             )
         return {name: None if declared(rule)[name].optional else 0}
 
-    def check(self, rule: Any, buffers: Buffers) -> None:
+    def check(self, rule: Rule, buffers: Buffers) -> None:
         """Raises unless they can act on the rule, which has its values and has made `buffers`."""
-        name, own = type(rule).__name__, traits(type(rule))
-        for key in () if own.has_direction(rule) else self.changes():
+        name = type(rule).__name__
+        for key in () if rule.has_direction() else self.changes():
             raise NfoptError(
                 f"{key} changes a rule's direction, and {name} has none with these settings: it "
                 "makes the new parameter itself. Remove it, or use a rule such as AdamW."
             )
-        decays = getattr(rule, own.decay_name, None) is not None
-        if self.cautious_decay and decays and own.shrinkage(rule, buffers, jnp.ones(())) is None:
+        decays = getattr(rule, rule.decay_name, None) is not None
+        if self.cautious_decay and decays and rule.decay_share(buffers, jnp.ones(())) is None:
             raise NfoptError(
-                f"cautious_decay is for decoupled decay, and {name}'s {own.decay_name} is part of "
+                f"cautious_decay is for decoupled decay, and {name}'s {rule.decay_name} is part of "
                 "its direction. Remove one, or use a rule such as AdamW."
             )
 

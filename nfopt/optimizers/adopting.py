@@ -11,14 +11,15 @@ from nfopt.arrays import devices
 from nfopt.arrays.counts import LAST
 from nfopt.arrays.trees import RESERVED, Flat, PyTree
 from nfopt.compat import optax_states, torch_states
-from nfopt.engine import packing
+from nfopt.engine import forms
 from nfopt.engine.adoption import Options, adopt_along
-from nfopt.engine.state_spec import States, StateSpec
+from nfopt.engine.forms import States
+from nfopt.engine.state_spec import StateSpec
 from nfopt.errors import NfoptError, brief, some
 from nfopt.hypers import Hyper
 from nfopt.plan import selectors
 from nfopt.plan.containers import plain_argument
-from nfopt.plan.parts import Plan
+from nfopt.plan.plan import Plan
 from nfopt.schedules import has_ended
 
 
@@ -38,7 +39,7 @@ def adopted(spec: StateSpec, params: PyTree, old: Any, options: Options) -> Stat
     tree, plan = Flat.of(params), spec.plan
     trained = plan.select("parameter", tree, _axis_of(plan, tree))
     old, remarks = _in_our_form(spec, old, options)
-    states = adopt_along(spec, trained, packing.unpack(old), options)
+    states = adopt_along(spec, trained, forms.as_stored(old), options)
     if remarks:
         message = " ".join(dict.fromkeys(remarks))
         warnings.warn(f"adopt could not carry all of that state over. {message}", stacklevel=3)

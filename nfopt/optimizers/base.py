@@ -8,16 +8,16 @@ from typing import Any, ClassVar, Self
 import jax
 import jax.numpy as jnp
 
-from nfopt import names
-from nfopt.arrays import boxes, devices, offload
-from nfopt.arrays.trees import Flat, PyTree
+from nfopt.arrays import boxes, offload
+from nfopt.arrays.trees import RESERVED, Flat, PyTree
 from nfopt.compat import nfnets_classes, nfnets_dtypes
 from nfopt.compat.nfnets_states import upgrade_states
-from nfopt.engine import layout_checks, packing, stack, state_spec
-from nfopt.engine.compiled import CompiledStep
+from nfopt.engine import forms, layout_checks, stack
+from nfopt.engine.compiled import CompiledStep, Inputs
 from nfopt.engine.describe import describe
-from nfopt.engine.placement import shardings_of
-from nfopt.engine.state_spec import States
+from nfopt.engine.forms import States
+from nfopt.engine.fresh import make_states
+from nfopt.engine.state_shardings import param_shardings
 from nfopt.errors import NfoptError, brief, located, printable, suggest
 from nfopt.hypers import declared, scale_rate
 from nfopt.optimizers import adopting
@@ -27,9 +27,8 @@ from nfopt.plan.containers import opened, plain_argument, plain_settings
 from nfopt.plan.export import write_config
 from nfopt.plan.idle import idle_settings
 from nfopt.plan.params import Groups, read_params
-from nfopt.rules.base import Rule, traits
-from nfopt.wrappers.data import StepData
-from nfopt.wrappers.stats_table import STATS
+from nfopt.rules.base import Rule
+from nfopt.wrappers.data import OBSERVED
 
 
 class Optimizer(Holder):
@@ -112,7 +111,7 @@ class Optimizer(Holder):
         if shardings is not None and not engine_of(self).spec.has_structure(shardings):
             raise NfoptError("shardings must be what this optimizer's state_shardings returned.")
         trained = self._plan.select("parameter", Flat.of(params))
-        return engine_of(self).spec.fresh(trained, shardings)
+        return make_states(engine_of(self).spec, trained, shardings)
 
     def state_shardings(
         self,
@@ -133,7 +132,7 @@ class Optimizer(Holder):
             shard_over: A mesh axis, or a tuple of them, over which to split the buffers as well,
                 each along its first dimension that divides evenly. The data axis gives ZeRO-1.
         """
-        placed = shardings_of(self._plan, params, mesh)
+        placed = param_shardings(self._plan, params, mesh)
         return engine_of(self).spec.shardings(placed, mesh, shard_over)
 
     def step(
@@ -162,33 +161,33 @@ class Optimizer(Holder):
             weight: For `Accumulate`: the weight of these gradients in the mean.
         """
         engine, tree, wrappers = engine_of(self), Flat.of(params), self._plan.wrappers
-        states = engine.spec.with_own_stats(upgrade_states(engine.spec, states))
-        data = self._in_dtypes(engine.read(tree, states, Flat.of(grads)))
+        states = upgrade_states(engine.spec, states)
+        inputs = self._in_dtypes(engine.read(tree, states, Flat.of(grads)))
         keywords = {} if weight is None else {"weight": weight}
         arguments = engine.arguments(itr, overrides, **keywords)
         stack.check_keywords(wrappers, keywords | ({} if grad_fn is None else {"grad_fn": grad_fn}))
 
-        if grad_fn is not None:
+        if grad_fn is not None:  # It is called out here, so that it may be any Python function.
+            perturbs = [wrapper for wrapper in wrappers if wrapper.cls.perturbs]
+            count_only = inputs._replace(states={RESERVED: {"count": states[RESERVED]["count"]}})
+            nearby = engine.find_params(stack.find_nearby, perturbs, count_only, arguments)
+            second = Flat.of(grad_fn(tree.rebuild(nearby)))
+            with located("What grad_fn returned"):
+                found = {"grad_fn": engine.plan.select("gradient", second)}
+            arguments = arguments._replace(keywords={**arguments.keywords, **found})
+        new, states = engine.run(stack.update, wrappers, inputs, arguments)
+        return tree.rebuild(new), states
 
-            def by_path(point: dict[str, Any]) -> dict[str, Any]:
-                second = grad_fn(tree.rebuild(point))
-                with located("What grad_fn returned"):
-                    return engine.plan.select("gradient", Flat.of(second))
-
-            nearby = engine.nearby_gradients(wrappers, data, arguments, by_path)
-            data = data.replace(nearby_grads=nearby)
-        return engine.write(engine.run(stack.update, wrappers, data, arguments), tree, states)
-
-    def _in_dtypes(self, data: StepData) -> StepData:
+    def _in_dtypes(self, inputs: Inputs) -> Inputs:
         """With NFNets' promotion, if that was asked for. Warns once if it seems to be expected."""
         if self._plan.model.promotes:
-            return nfnets_dtypes.promoted(self._plan, data)
+            return nfnets_dtypes.promoted(self._plan, inputs)
         if (paths := vars(self).get("_nfopt_doubts")) is None:
             paths = self._nfopt_doubts = nfnets_dtypes.may_expect_promotion(self._plan)
-        if paths and (doubt := nfnets_dtypes.doubt(paths, data.grads)):
+        if paths and (doubt := nfnets_dtypes.doubt(paths, inputs.grads)):
             self._nfopt_doubts = []
             warnings.warn(doubt, stacklevel=3)
-        return data
+        return inputs
 
     def adopt(
         self,
@@ -225,8 +224,7 @@ class Optimizer(Holder):
         and a sketch with `track_error` adds `sketch_error/<path>/<buffer>`.
         """
         engine, states = engine_of(self), checked_states(self, boxes.unboxed(states))
-        shared = offload.fetched(packing.whole_tree_values(states))
-        shared = devices.gather(shared) if state_spec.device_axis(states) else shared
+        shared = forms.first_replica(offload.fetch(states[RESERVED]), states)
         itr, changes, _ = engine.arguments(shared["count"] if itr is None else itr, overrides)
         metrics = {}
         for group in self._plan.active:
@@ -234,9 +232,9 @@ class Optimizer(Holder):
                 metrics[f"lr/{group.name}"] = jnp.asarray(lr, float)
         metrics.update(engine.spec.sketch_errors(states))
         for wrapper in self._plan.wrappers:
-            metrics.update(wrapper.cls(**wrapper.hypers).metrics(shared))
-        if table := self._plan.stats_table:
-            metrics.update(table.metrics(shared[STATS]))
+            metrics.update(wrapper.as_given().metrics(shared))
+        if observer := self._plan.observer:
+            metrics.update(observer.metrics(shared[OBSERVED]))
         return metrics
 
     def eval_params(self, params: PyTree, states: States) -> PyTree:
@@ -244,13 +242,14 @@ class Optimizer(Holder):
 
         Without those wrappers, a group of `ScheduleFreeAdamW` gives its averaged weights.
         """
-        wrapper = self._plan.wrapper("ema") or self._plan.wrapper("lookahead")
-        if not (wrapper or any(traits(group.rule).eval_offset for group in self._plan.active)):
+        wrapper = self._plan.wrapper_with(lambda cls: cls.has_eval_weights)
+        if not (wrapper or any(group.cls.eval_offset for group in self._plan.active)):
             return params
-        engine, tree = engine_of(self), Flat.of(params)
-        data = engine.read(tree, engine.spec.with_own_stats(boxes.unboxed(states)))
-        task = (stack.trailing_weights, [wrapper]) if wrapper else (stack.averaged_weights, [])
-        return tree.rebuild(engine.run(*task, data, None, True).params)
+        engine, tree, wrappers = engine_of(self), Flat.of(params), [wrapper] if wrapper else []
+        inputs, arguments = engine.read(tree, boxes.unboxed(states)), engine.arguments(None, None)
+        return tree.rebuild(
+            engine.find_params(stack.find_eval_weights, wrappers, inputs, arguments)
+        )
 
     # Hyperparameters.
 
@@ -268,16 +267,12 @@ class Optimizer(Holder):
         if group.rule is None:
             return {}
         values = group.values(engine_of(self).arguments(itr, None).itr, {})
-        values = scale_rate(values, self._plan.scales.get(path))
-        return {name: values[name] for name in names.in_use(group.rule, group.hypers)}
+        return scale_rate(values, self._plan.scales.get(path))
 
     @property
     def _hyperparameters(self) -> Mapping[str, Any]:
         """The top level's values as given. NFNets' training loop reads this."""
-        values = self._plan.top_values()
-        for owner in (self._plan.rule, *(wrapper.cls for wrapper in self._plan.wrappers)):
-            values = names.in_use(owner, values)
-        return MappingProxyType(values)
+        return MappingProxyType(self._plan.top_values())
 
     def __getattr__(self, name: str) -> Any:
         if "_nfopt_engine" in vars(self) and not name.startswith("_"):
@@ -293,8 +288,7 @@ class Optimizer(Holder):
     def __setattr__(self, name: str, value: Any) -> None:
         if "_nfopt_engine" not in vars(self) or name.startswith("_") or hasattr(type(self), name):
             return super().__setattr__(name, value)
-        owners = filter(None, (self._plan.rule, *(x.cls for x in self._plan.wrappers)))
-        fields = [x for owner in owners for x in names.ours(owner, declared(owner), [name])]
+        fields = declared(self._plan.rule) if self._plan.rule else ()
         is_hyper = name in (*self._hyperparameters, *fields, "betas")
         if not is_hyper and not type(self).__module__.startswith("nfopt."):
             return super().__setattr__(name, value)  # A subclass's own attribute.

@@ -5,14 +5,13 @@ from dataclasses import MISSING
 from inspect import Parameter
 from typing import Any
 
-from nfopt import names
 from nfopt.compat import nfnets_classes
 from nfopt.errors import NfoptError
 from nfopt.hypers import declared
 from nfopt.optimizers.base import Optimizer
 from nfopt.optimizers.wrapped import Wrapped
 from nfopt.plan.containers import plain_argument, plain_settings
-from nfopt.plan.parts import ENGINE_KEYS, OPTIONS
+from nfopt.plan.group import ENGINE_KEYS, OPTIONS
 from nfopt.rules.base import Rule
 from nfopt.wrappers.base import Wrapper
 
@@ -27,7 +26,7 @@ def rule_class(rule: type[Rule]) -> type[Optimizer]:
     def __init__(self: Optimizer, params: Any, *args: Any, **kwargs: Any) -> None:
         if kwargs.get("betas", ()) is None:
             del kwargs["betas"]
-        ours = names.ours("keys", OPTIONS, getattr(type(self), "defaults", ()))
+        ours = [name for name in OPTIONS if name not in getattr(type(self), "defaults", ())]
         options = {name: kwargs.pop(name) for name in ours if name in kwargs}
         top = nfnets_classes.top_level(type(self), rule, _by_keyword(rule, args, kwargs))
         Optimizer.__init__(self, params, top, **options)

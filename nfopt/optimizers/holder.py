@@ -8,11 +8,12 @@ import jax
 from nfopt.arrays import devices as device_axis
 from nfopt.arrays.trees import RESERVED
 from nfopt.compat.nfnets_states import upgrade_states
-from nfopt.engine import packing, state_spec
+from nfopt.engine import forms
 from nfopt.engine.compiled import CompiledStep
-from nfopt.engine.state_spec import States
+from nfopt.engine.forms import States
+from nfopt.engine.fresh import make_states
 from nfopt.errors import NfoptError
-from nfopt.plan.parts import Plan
+from nfopt.plan.plan import Plan
 
 
 class Holder:
@@ -29,7 +30,7 @@ class Holder:
     def states(self) -> States:
         """The held states. The first call makes them, laid out like their parameters."""
         if self._held is None:
-            states = self._replicate(engine_of(self).spec.fresh())
+            states = self._replicate(make_states(engine_of(self).spec))
             if isinstance(states[RESERVED]["count"], jax.core.Tracer):
                 return states
             self._held = states
@@ -46,7 +47,7 @@ class Holder:
 
     def _replicate(self, states: States) -> States:
         replicas = self._plan.model.replicas
-        if replicas and not state_spec.device_axis(states):
+        if replicas and not forms.device_axis(states):
             return device_axis.replicate(states, replicas)
         return states
 
@@ -57,31 +58,28 @@ class Holder:
 
         States that have the axis already keep it. The arguments are those of `nfopt.broadcast`.
         """
-        axis = state_spec.device_axis(self.states())
+        axis = forms.device_axis(self.states())
         if not axis or (devices is not None and axis != (len(devices),)):
-            one = device_axis.gather(self.states()) if axis else self.states()
+            one = forms.first_replica(self.states(), self.states())
             self._held = device_axis.broadcast(one, devices, axis_name=axis_name)
         return self.states()
 
     def gather(self) -> States:
         """The held states unpacked and without a device axis. The holder stays as it is."""
-        states = self.states()
-        return packing.unpack(
-            device_axis.gather(states) if state_spec.device_axis(states) else states
-        )
+        return forms.unpack(forms.first_replica(self.states(), self.states()))
 
     def pack(self, states: States) -> States:
-        """The same states in fewer arrays, which makes a step on many small parameters faster.
+        """The same states in fewer arrays, which takes less of the host's time at each call.
 
-        Parameters of one group and shape, with at most 4,096 elements, share one array for each
-        buffer and are updated together. Every member that takes states takes packed ones, and
-        `step` returns them packed. `unpack`, `gather` and checkpoints give the usual form.
+        The parameters' counts become one vector, and so do their other scalars. Every member that
+        takes states takes packed ones, and `step` returns them packed. A train step packs its own.
+        `unpack`, `gather` and checkpoints give the usual form.
         """
-        return packing.pack(self.unpack(states), engine_of(self).spec.members)
+        return engine_of(self).spec.pack(checked_states(self, states))
 
     def unpack(self, states: States) -> States:
         """States in the usual form, whether or not they were packed."""
-        return checked_states(self, packing.unpack(states))
+        return checked_states(self, forms.unpack(states))
 
 
 def engine_of(opt: Holder) -> CompiledStep:
@@ -91,6 +89,5 @@ def engine_of(opt: Holder) -> CompiledStep:
 
 def checked_states(opt: Holder, states: States) -> States:
     """States that fit the optimizer, with or without a device axis. NFNets' are converted."""
-    states = engine_of(opt).spec.with_own_stats(upgrade_states(engine_of(opt).spec, states))
-    engine_of(opt).spec.check(states, state_spec.device_axis(states))
-    return states
+    states = upgrade_states(engine_of(opt).spec, states)
+    return engine_of(opt).spec.accept(states, forms.device_axis(states))

@@ -7,12 +7,13 @@ from typing import Any, ClassVar
 from nfopt.arrays.trees import Flat, PyTree
 from nfopt.engine import stack
 from nfopt.engine.compiled import CompiledStep
-from nfopt.engine.state_spec import States
+from nfopt.engine.forms import States
 from nfopt.errors import NfoptError, located
 from nfopt.optimizers.base import Optimizer
 from nfopt.optimizers.holder import engine_of
 from nfopt.plan.build import add_wrapper
 from nfopt.wrappers.base import Wrapper
+from nfopt.wrappers.lookahead import Lookahead
 
 
 class Wrapped(Optimizer):
@@ -43,10 +44,10 @@ class Wrapped(Optimizer):
 
     def sync_lookahead(self, params: PyTree, states: States) -> tuple[PyTree, States]:
         """Makes Lookahead's move now, and returns `(params, states)`. No count changes."""
-        wrapper = self._plan.wrapper("lookahead")
+        wrapper = self._plan.wrapper_with(lambda cls: cls is Lookahead)
         if wrapper is None:
             raise NfoptError("sync_lookahead needs a Lookahead, and this optimizer has none.")
         engine, tree = engine_of(self), Flat.of(params)
-        states = engine.spec.with_own_stats(states)
-        data = engine.run(stack.sync_lookahead, [wrapper], engine.read(tree, states), None)
-        return engine.write(data, tree, states)
+        inputs, arguments = engine.read(tree, states), engine.arguments(None, None)
+        new, states = engine.run(stack.sync_now, [wrapper], inputs, arguments)
+        return tree.rebuild(new), states

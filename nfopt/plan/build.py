@@ -12,18 +12,30 @@ from nfopt.hypers import Hyper, Hypers, declared
 from nfopt.modifiers.settings import Modifiers
 from nfopt.plan import by_glob, selectors
 from nfopt.plan.containers import UnorderedGroups
+from nfopt.plan.group import DEFAULT, ENGINE_KEYS, Group, WrapperSpec, in_group
 from nfopt.plan.params import Model, group_name
-from nfopt.plan.parts import DEFAULT, ENGINE_KEYS, Group, Plan, WrapperSpec, in_group
+from nfopt.plan.plan import Plan
 from nfopt.plan.selectors import SELECTORS
-from nfopt.rules.base import BuiltinRule, GroupRule, Rule, traits
+from nfopt.rules.base import GroupRule, Rule
 from nfopt.rules.registry import RULES, find_rule, require_rowwise
 from nfopt.storage.precision import Precision
 from nfopt.storage.sketch import Sketch
 from nfopt.wrappers.base import WRAPPERS, Wrapper
-from nfopt.wrappers.stats_table import STATS
 
 GROUP_KEYS = ("name", "opt", "frozen", *SELECTORS)
 TOP_KEYS = ("opt", "groups", "lr_scales", "layouts")
+# A config needs these for its structure. A rule's field shadows any other key of its name.
+RESERVED_KEYS = (
+    "opt",
+    "groups",
+    "lr_scales",
+    "lr_scale",
+    "name",
+    "frozen",
+    "params",
+    "match",
+    "regex",
+)
 Claim = tuple[tuple[str, ...], tuple[str, ...]]
 
 
@@ -81,13 +93,6 @@ def build_plan(
     return Plan(model, rule, top, tuple(groups), factors, scales, patterns, layouts, tuple(specs))
 
 
-def as_in_first_release(plan: Plan) -> Plan:
-    """The plan that 0.1 would have made, in which patterns do not skip a box's suffix."""
-    model, top = dataclasses.replace(plan.model, unboxed={}), {**plan.top, "opt": plan.rule}
-    first = build_plan(model, top, plan.specs, plan.lr_scales, None)
-    return dataclasses.replace(first, wrappers=plan.wrappers)
-
-
 def with_top(plan: Plan, name: str, value: Any) -> Plan:
     """The plan with another value for one top-level hyperparameter."""
     if not (plan.rule and name in declared(plan.rule)):
@@ -112,17 +117,16 @@ def with_top(plan: Plan, name: str, value: Any) -> Plan:
 
 def add_wrapper(plan: Plan, wrapper: type[Wrapper], given: Hypers, groups: Any) -> Plan:
     """The plan with `wrapper` around it."""
-    if plan.wrapper(wrapper.key):
+    if plan.wrapper_with(lambda cls: cls is wrapper):
         raise NfoptError(f"The optimizer has a {wrapper.__name__} already. Use each wrapper once.")
-    _check_names(plan.groups, wrapper)
     values = hypers.with_defaults(wrapper, hypers.check_all(wrapper, given))
     spec = WrapperSpec(wrapper, values, _by_group(plan, wrapper, {} if groups is None else groups))
     _check_needs(spec)
-    # Stats means the same anywhere, so it takes the place that it has in a config.
-    stats = [x for x in (spec, *plan.wrappers) if x.cls.key == STATS]
-    rest = [x for x in (spec, *plan.wrappers) if x not in stats]
+    # An observer means the same anywhere, so it takes the place that it has in a config.
+    observers = [x for x in (spec, *plan.wrappers) if x.cls.observes]
+    rest = [x for x in (spec, *plan.wrappers) if x not in observers]
     at = next((i for i, x in enumerate(rest) if x.cls.follows_updates), len(rest))
-    return dataclasses.replace(plan, wrappers=(*rest[:at], *stats, *rest[at:]))
+    return dataclasses.replace(plan, wrappers=(*rest[:at], *observers, *rest[at:]))
 
 
 def _check_needs(spec: WrapperSpec) -> None:
@@ -157,11 +161,6 @@ def _claim(
     """The paths that a selector gets, and those that it leaves to earlier groups."""
     picked = selectors.pick(selector, model, layouts)
     paths = tuple(path for path in picked if path not in taken)
-    if not paths and model.unboxed:
-        # In 0.1, a box's array needed a group of its own, which must not become an error.
-        first = functools.partial(selectors.pick_in_first_release, model=model)
-        lost = [x for x in first(selector) if selectors.needs_unboxing(taken[x].selector, x)]
-        paths = tuple(path for path in lost if first(taken[path].selector))
     own = set(paths)
     shadowed = tuple(path for path in picked if path not in own)
     if shadowed and is_unordered:
@@ -178,8 +177,8 @@ def _claim(
 
 
 def our_keys(keys: Iterable[str], rule: type[Rule] | None) -> list[str]:
-    """Those of nfopt's config keys that keep its meaning beside the fields of `rule`."""
-    return names.ours("keys", keys, declared(rule) if rule else ())
+    """Those of nfopt's config keys that no field of `rule` shadows."""
+    return [key for key in keys if key in RESERVED_KEYS or not (rule and key in declared(rule))]
 
 
 def _group(
@@ -204,7 +203,7 @@ def _group(
         raise NfoptError("It has no optimizer. Give it an opt, such as 'Adam', or frozen: true.")
     # Scripts that switch between rules turn off features that only some of them have.
     foreign = {key for other in RULES.values() for key in declared(other)} - set(declared(rule))
-    if traits(rule).decay_name != "weight_decay":  # Its own decay would stay on.
+    if rule.decay_name != "weight_decay":  # Its own decay would stay on.
         foreign.discard("weight_decay")
     own = {key: value for key, value in own.items() if value is not None or key not in foreign}
     own = _checked(rule, own, GROUP_KEYS)
@@ -213,7 +212,7 @@ def _group(
 
 def _checked(rule: type[Rule], given: Hypers, other_keys: Sequence[str]) -> dict[str, Any]:
     """A level's hyperparameters, storage settings and modifiers, checked."""
-    taken = declared(rule).keys() & our_keys((*TOP_KEYS, *GROUP_KEYS, *WRAPPERS, "lr_scale"), rule)
+    taken = declared(rule).keys() & RESERVED_KEYS
     if taken and dataclasses.is_dataclass(rule):
         raise NfoptError(
             f"{rule.__name__}'s field {some(taken)} is a config key. Rename the field."
@@ -291,21 +290,11 @@ def _refuse_other_name_for_opt(given: Hypers) -> None:
         )
 
 
-def _check_names(groups: Sequence[Group], *wrappers: type[Wrapper]) -> None:
-    """Names are keys of `overrides`, so they must be distinct from all its other keys."""
-    # Only those in use, or a rule of a later release could make today's names errors.
-    owners = {*wrappers, *(group.rule for group in groups if group.rule)}
-    theirs = [group.name for group in groups]
-    reserved = {"lr", "lr_scale", "betas"}
-    reserved.update(*(names.ours(owner, declared(owner), theirs) for owner in owners))
+def _check_names(groups: Sequence[Group]) -> None:
     seen: set[str] = set()
     for group in groups:
         if not isinstance(group.name, str) or not group.name:
             raise NfoptError(f"A group's name must be text, got {group.name!r}.", keys=group.keys)
-        if group.name in reserved:
-            raise NfoptError(
-                f"The group name {group.name!r} is a hyperparameter's. Rename it.", keys=group.keys
-            )
         if group.name in seen:
             top = " (the top level's group has that name)" if group.name == DEFAULT else ""
             raise NfoptError(
@@ -328,7 +317,7 @@ def _check_layouts(group: Group) -> None:
         with in_group(group, path):
             if group.sketch:
                 require_rows(layout, "a sketch")
-            is_ours = issubclass(group.rule or Rule, BuiltinRule) and not group.has_group_rule
+            is_ours = names.is_built_in(group.rule or Rule)
             for name in ("stack_axes", "unit_axis") if is_ours else ():
                 if group.hypers.get(name) is not None:
                     raise NfoptError(

@@ -1,6 +1,5 @@
 """The settings that go by glob, across groups: `layouts` and `lr_scales`."""
 
-import fnmatch
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,8 +13,8 @@ from nfopt.errors import NfoptError, brief, located
 from nfopt.hypers import NON_NEGATIVE
 from nfopt.plan import selectors
 from nfopt.plan.containers import Unordered
+from nfopt.plan.group import Group
 from nfopt.plan.params import Model
-from nfopt.plan.parts import Group
 
 
 def checked_layouts(given: Any) -> dict[str, str | None]:
@@ -72,23 +71,12 @@ def checked_factors(given: Any) -> dict[str, Any]:
 def scales_by_path(factors: Mapping[str, Any], model: Model, groups: Sequence[Group]) -> Any:
     """The product of each path's factors: a number, or an array with the shape of its stack."""
     group_of = {path: group for group in groups for path in group.paths}
-    picked = {}
-    for glob in factors:
-        with located("", glob):
-            picked[glob] = selectors.matching(glob, group_of, model.unboxed, "glob")
-    # In 0.1, a box's array needed a glob of its own. It must not get the factor twice.
-    spelled_out = {
-        path
-        for glob in factors
-        for path in picked[glob] & model.unboxed.keys()
-        if not fnmatch.fnmatchcase(model.unboxed[path], glob)
-    }
     scales: dict[str, Any] = {}
     for glob, factor in factors.items():
-        for path in sorted(picked[glob]):
+        with located("", glob):
+            picked = selectors.matching(glob, group_of, model.unboxed, "glob")
+        for path in sorted(picked):
             group = group_of[path]
-            if path in spelled_out and selectors.needs_unboxing({"match": glob}, path):
-                continue
             with located("", glob):
                 if group.rule and group.hypers.get("lr") is None:
                     raise NfoptError(f"{glob!r} picks {path!r}, whose rule has no lr to scale.")

@@ -10,9 +10,9 @@ import numpy as np
 
 from nfopt.errors import NfoptError
 from nfopt.hypers import Adapter, declared, is_number
-from nfopt.names import in_use
+from nfopt.plan.group import DEFAULT, Group, WrapperSpec
 from nfopt.plan.params import group_name
-from nfopt.plan.parts import DEFAULT, Group, Plan, WrapperSpec
+from nfopt.plan.plan import Plan
 from nfopt.plan.selectors import exact_glob
 from nfopt.rules.base import Rule
 from nfopt.rules.registry import RULES
@@ -51,8 +51,7 @@ def write_config(plan: Plan) -> dict[str, Any]:
 
 
 def _wrapper(wrapper: WrapperSpec) -> Any:
-    own = in_use(wrapper.cls, wrapper.hypers)
-    values = as_data({**own, **({"groups": wrapper.groups} if wrapper.groups else {})})
+    values = as_data({**wrapper.hypers, **({"groups": wrapper.groups} if wrapper.groups else {})})
     return values if len(values) > 1 else next(iter(values.values()), True)
 
 

@@ -8,8 +8,8 @@ from typing import Any
 from nfopt.errors import some
 from nfopt.hypers import declared
 from nfopt.plan import selectors
-from nfopt.plan.parts import Group, Plan
-from nfopt.rules.base import traits
+from nfopt.plan.group import Group
+from nfopt.plan.plan import Plan
 
 
 def idle_settings(plan: Plan) -> Iterator[str]:
@@ -38,7 +38,7 @@ def idle_settings(plan: Plan) -> Iterator[str]:
 
 def _is_chosen(rule: Any, name: str, value: Any) -> bool:
     """Whether the value is one that nobody had to give: not required, off or the default."""
-    if value is None or value is False or traits(rule).reads_path:  # A subclass passes defaults.
+    if value is None or value is False or rule.reads_path:  # A subclass passes defaults.
         return False
     hyper = declared(rule).get(name)
     if hyper is None:  # a storage setting
@@ -49,7 +49,7 @@ def _is_chosen(rule: Any, name: str, value: Any) -> bool:
 
 def _missing(group: Group, name: str) -> str | None:
     """The hyperparameter that `name` needs, if it is off."""
-    own = traits(group.rule)
+    own: Any = group.rule
     if name == "cautious_decay" and group.modifiers.cautious_decay:
         is_off = group.modifiers.hyperball or group.hypers.get(own.decay_name) is None
         return own.decay_name if is_off else None

@@ -7,9 +7,8 @@ from typing import Any
 
 from nfopt.errors import NfoptError, brief, located, suggest
 from nfopt.hypers import NON_NEGATIVE, Hyper, Hypers, declared, split_betas
-from nfopt.names import is_new
-from nfopt.plan.parts import Group, Plan
-from nfopt.rules.base import traits
+from nfopt.plan.group import Group
+from nfopt.plan.plan import Plan
 
 Changes = dict[str, dict[str, Any]]  # a group's name or a wrapper's scope -> name -> value
 
@@ -23,12 +22,12 @@ class _Target:
 
     @property
     def unused(self) -> str | None:
-        return traits(self.cls).decay_name if self.on_hyperball else None
+        return self.cls.decay_name if self.on_hyperball else None
 
     @functools.cached_property
     def offer(self) -> dict[str, Hyper]:
         """What can be overridden here."""
-        fixed = (*traits(self.cls).init_only, self.unused)
+        fixed = (*getattr(self.cls, "init_only", ()), self.unused)
         hypers = declared(self.cls).items()
         offer = {n: hyper for n, hyper in hypers if hyper.varies(self.values[n]) and n not in fixed}
         return {**offer, "lr_scale": NON_NEGATIVE} if "lr" in offer else offer
@@ -43,18 +42,24 @@ def resolve(plan: Plan, overrides: Any) -> Changes:
             f"overrides must be a mapping such as {{'lr': 0.1}}, got {brief(overrides)}."
         )
     groups = {group.name: group for group in plan.groups}
+    # A group may have a hyperparameter's name. Its entry is then the one that is a mapping.
+    fields = {name for owner in plan.owners for name in declared(owner)} | {"lr_scale", "betas"}
+    by_group = {
+        name: entry
+        for name, entry in overrides.items()
+        if name in groups and (name not in fields or isinstance(entry, Mapping))
+    }
     changes: Changes = {}
     with located("overrides"):
-        general = {key: value for key, value in overrides.items() if key not in groups}
+        general = {key: value for key, value in overrides.items() if key not in by_group}
         _spread(general, plan, plan.active, changes, everywhere=True)
-    for name, entry in overrides.items():
-        if name in groups:
-            with located(f"overrides for group {name!r}"):
-                if not isinstance(entry, Mapping):
-                    raise NfoptError(f"Give a mapping such as {{'lr': 0.1}}, not {brief(entry)}.")
-                if groups[name] not in plan.active:
-                    raise NfoptError("It is frozen or empty, so it has nothing to override.")
-                _spread(entry, plan, [groups[name]], changes, everywhere=False)
+    for name, entry in by_group.items():
+        with located(f"overrides for group {name!r}"):
+            if not isinstance(entry, Mapping):
+                raise NfoptError(f"Give a mapping such as {{'lr': 0.1}}, not {brief(entry)}.")
+            if groups[name] not in plan.active:
+                raise NfoptError("It is frozen or empty, so it has nothing to override.")
+            _spread(entry, plan, [groups[name]], changes, everywhere=False)
     return changes
 
 
@@ -79,19 +84,10 @@ def _spread(
                 f"lr_scale cannot reach group {left[0]!r}, which has no lr. Give it to the other "
                 "groups by name."
             )
-        for scope, hyper in _takers(name, rules, wrappers).items():
-            hyper.check_argument(name, value)
-            changes.setdefault(scope, {})[name] = value
-
-
-def _takers(name: str, rules: list[_Target], wrappers: list[_Target]) -> dict[str, Hyper]:
-    """By scope. A field that is new since 0.1 takes a value only if no older one does."""
-    tiers = (
-        {x.scope: x.offer[name] for x in tier if name in x.offer and is_new(x.cls, name) == new}
-        for new in (False, True)
-        for tier in (rules, wrappers)
-    )
-    return next(filter(None, tiers))
+        takers = [x for x in rules if name in x.offer] or [x for x in wrappers if name in x.offer]
+        for target in takers:
+            target.offer[name].check_argument(name, value)
+            changes.setdefault(target.scope, {})[name] = value
 
 
 def _why_not(name: str, targets: list[_Target], known: list[str]) -> str:

@@ -126,7 +126,7 @@ def _model(trees: Sequence[Flat], replicated: bool | None) -> Model:
         )
         for path, leaf in arrays.items()
     }
-    placed = {} if replicas else {path: devices.placement(leaf) for path, leaf in arrays.items()}
+    placed = {} if replicas else {path: devices.sharding_of(leaf) for path, leaf in arrays.items()}
     shardings = {path: sharding for path, sharding in placed.items() if sharding is not None}
     return Model(shapes, keys, shardings, frozenset(others - set(arrays)), replicas)
 

@@ -1,6 +1,5 @@
 """Which parameters a group picks."""
 
-import dataclasses
 import fnmatch
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -71,14 +70,6 @@ def pick(group: Mapping[str, Any], model: Model, layouts: Mapping[str, Layout | 
     return paths
 
 
-def pick_in_first_release(group: Mapping[str, Any], model: Model) -> list[str]:
-    """What 0.1 picked, whose patterns never skipped a box's suffix; nothing, if it refused."""
-    try:
-        return [] if "kind" in group else pick(group, dataclasses.replace(model, unboxed={}), {})
-    except NfoptError:
-        return []
-
-
 def matching(
     patterns: Any, paths: Collection[str], unboxed: Mapping[str, str], key: str
 ) -> set[str]:
@@ -102,14 +93,6 @@ def matching(
             )
         found.update(fits)
     return found
-
-
-def needs_unboxing(selector: Mapping[str, Any], path: str) -> bool:
-    """Whether a selector that picks `path` does so only without its box's suffix."""
-    return any(
-        not any(_compile(pattern, key)(path) for pattern in _listed(selector[key]))
-        for key in selector.keys() & {"match", "regex"}
-    )
 
 
 def exact_glob(path: str) -> str:

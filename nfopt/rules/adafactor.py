@@ -7,12 +7,12 @@ from jax import Array
 from nfopt.arrays.dtypes import inverse_root, root
 from nfopt.arrays.shardings import Axes
 from nfopt.hypers import Scalar, hyper
-from nfopt.rules.base import Buffers, BuiltinRule, Result, capped, descend, largest
+from nfopt.rules.base import Buffers, Result, Rule, capped, descend, largest
 from nfopt.rules.registry import register
 
 
 @register
-class Adafactor(BuiltinRule):
+class Adafactor(Rule):
     """Adam's second moment, kept for a matrix as one number for each row and each column.
 
         b = 1 - (t - decay_offset)^-decay_rate
@@ -102,7 +102,7 @@ class Adafactor(BuiltinRule):
             u = u / jnp.maximum(1, _rms(size) / self.clipping_threshold)
         return u * jnp.maximum(_rms(param), 1e-3) if self.multiply_by_parameter_scale else u, new
 
-    def shrinkage(self, buffers: Buffers, t: Array) -> Scalar | None:
+    def decay_share(self, buffers: Buffers, t: Array) -> Scalar | None:
         return self.weight_decay_rate
 
     def has_direction(self) -> bool:

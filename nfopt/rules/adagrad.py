@@ -3,12 +3,12 @@ from jax import Array
 
 from nfopt.arrays.dtypes import root
 from nfopt.hypers import Scalar, hyper
-from nfopt.rules.base import Buffers, BuiltinRule, Result, decayed, decayed_again
+from nfopt.rules.base import Buffers, Result, Rule, decayed, decayed_again
 from nfopt.rules.registry import register
 
 
 @register
-class Adagrad(BuiltinRule):
+class Adagrad(Rule):
     """Adagrad in PyTorch's form.
 
         g <- g + weight_decay * p

@@ -6,8 +6,8 @@ from nfopt.errors import NfoptError
 from nfopt.hypers import Scalar, hyper
 from nfopt.rules.base import (
     Buffers,
-    BuiltinRule,
     Result,
+    Rule,
     bias_correction,
     corrected,
     decayed,
@@ -17,7 +17,7 @@ from nfopt.rules.registry import register
 
 
 @register
-class Adam(BuiltinRule):
+class Adam(Rule):
     """Adam, with its decoupled-decay and AMSGrad forms.
 
         g <- g + weight_decay * p
@@ -94,8 +94,8 @@ class Adam(BuiltinRule):
             size = jnp.where(self.eps_root > 0, root(g**2 + self.eps_root), jnp.abs(g))
         return m_hat / (size + self.eps), new
 
-    def shrinkage(self, buffers: Buffers, t: Array) -> Scalar | None:
-        return super().shrinkage(buffers, t) if self.use_adamw else None
+    def decay_share(self, buffers: Buffers, t: Array) -> Scalar | None:
+        return super().decay_share(buffers, t) if self.use_adamw else None
 
     def bound(self, buffers: Buffers) -> Buffers:
         if self.beta1 is None or self.beta2 is None:

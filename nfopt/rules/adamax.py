@@ -2,12 +2,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from nfopt.hypers import Scalar, hyper
-from nfopt.rules.base import Buffers, BuiltinRule, Result, corrected, decayed
+from nfopt.rules.base import Buffers, Result, Rule, corrected, decayed
 from nfopt.rules.registry import register
 
 
 @register
-class Adamax(BuiltinRule):
+class Adamax(Rule):
     """Adam with the infinity norm.
 
         g <- g + weight_decay * p

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from nfopt.arrays.dtypes import root, widen
+from nfopt.arrays.layouts import Layout, Shape
 from nfopt.errors import NfoptError
 from nfopt.hypers import Scalar, hyper
 from nfopt.rules.base import Buffers, Result
@@ -41,33 +42,37 @@ class SGD_AGC(SGD):
     unit_axis: int | None = None
 
     elementwise = rowwise = False
-    unit_clipping = "clipping"
 
-    def init(self, param: Array) -> Buffers:
-        if self.unit_axis is not None and not -param.ndim <= self.unit_axis < param.ndim:
+    def default_layout(self, shape: Shape) -> Layout | None:
+        if self.unit_axis is None:
+            return None
+        if not -len(shape) <= self.unit_axis < len(shape):
             raise NfoptError(
-                f"unit_axis={self.unit_axis} is not an axis of shape {param.shape}. "
+                f"unit_axis={self.unit_axis} is not an axis of shape {shape}. "
                 "Set it in a group of parameters that have that axis."
             )
-        return super().init(param)
+        unit = self.unit_axis % len(shape)
+        return Layout("i" * unit + "o" + "i" * (len(shape) - unit - 1), is_matrix=True)
 
     def direction(self, param: Array, grad: Array, buffers: Buffers, t: Array) -> Result:
         if self.clipping is not None:
-            norm, limit = self.norms_and_limits(param, grad)
+            norm, limit = self._norm(grad), self._limit(param)
             grad = grad * jnp.where(norm > limit, limit / jnp.maximum(norm, 1e-6), 1)
         return super().direction(param, grad, buffers, t)
 
-    def norms_and_limits(self, param: Array, grad: Array) -> tuple[Array, Array]:
-        """For each unit, its gradient's norm and the most that is allowed."""
+    def unit_flags(self, param: Array, grad: Array) -> dict[str, Array]:
+        if self.clipping is None:
+            return {}
+        return {"clipped_units": self._norm(grad) > self._limit(param)}
+
+    def _limit(self, param: Array) -> Array:
         assert self.clipping is not None
-        return self._norm(grad), self.clipping * jnp.maximum(self._norm(param), self.eps)
+        return self.clipping * jnp.maximum(self._norm(param), self.eps)
 
     def _norm(self, x: Array) -> Array:
-        if self.unit_axis is None:
-            norm = unitwise_norm(x)
-            return norm.reshape(norm.shape or (1,) * x.ndim)
-        others = [axis for axis in range(x.ndim) if axis != self.unit_axis % x.ndim]
-        return compute_norm(x, others, keepdims=True)
+        # With `unit_axis`, a matrix of one input still has a unit for each output.
+        norm = unitwise_norm(x) if self.unit_axis is None else compute_norm(x, 0, keepdims=True)
+        return norm.reshape(norm.shape or (1,) * x.ndim)
 
 
 def compute_norm(x: Array, axis: int | Sequence[int] | None, keepdims: bool) -> Array:

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from nfopt.arrays.dtypes import root
+from nfopt.arrays.layouts import Layout, Shape
 from nfopt.arrays.shardings import Axes
-from nfopt.hypers import Scalar
-from nfopt.names import NotInherited
+from nfopt.hypers import Hypers, Scalar
 
 Buffers = dict[str, Array]
 Result = tuple[Array, Buffers]
@@ -20,33 +20,62 @@ GroupState = dict[str, Buffers]  # by path, and under RESERVED what belongs to n
 class Rule(abc.ABC):  # noqa: B024
     """The maths for one array: a frozen dataclass whose fields are its hyperparameters.
 
-    It defines `direction`, or else `update`. It sees schedules already evaluated, and arrays in
-    float32 or wider. It knows nothing of trees, groups or devices. To refuse a combination of
-    flags, raise `ValueError` in `__post_init__`; to refuse a shape, raise it in `init`. Both run
+    It defines `direction`, or `matrix_part`, or `update`. It sees schedules already evaluated, and
+    arrays in float32 or wider. It knows nothing of trees, groups or devices. To refuse some flags
+    together, raise `ValueError` in `__post_init__`; to refuse a shape, raise it in `init`. Both run
     when the optimizer is built.
 
     Attributes:
-        non_negative: The names of the buffers that never go below zero.
+        elementwise: Whether each element steps alone, whatever the shape, so needs no layout.
         rowwise: Whether a row's update depends on that row alone.
+        non_negative: The names of the buffers that never go below zero.
         full_precision: The buffers that a group's one `state_dtype` leaves alone.
+        decay_name: The hyperparameter for its weight decay.
+        couples_decay: Whether `direction` adds that decay to the gradient, as an L2 penalty.
+        eval_offset: The buffer that `eval_params` adds to the parameter.
+        has_branches: Whether `matrix_part` has a `cond`, both sides of which vmap would run.
+        init_only: The hyperparameters that only `init` reads.
+        needs: For a hyperparameter that does nothing while another is off, that other.
+        reads_path: Whether `init_at` reads the path, so that equal shapes cannot share its result.
     """
 
-    non_negative: ClassVar[tuple[str, ...]] = ()
+    elementwise: ClassVar[bool] = False
     rowwise: ClassVar[bool] = False
+    non_negative: ClassVar[tuple[str, ...]] = ()
     full_precision: ClassVar[tuple[str, ...]] = ()
+    decay_name: ClassVar[str] = "weight_decay"
+    couples_decay: ClassVar[bool] = False
+    eval_offset: ClassVar[str | None] = None
+    has_branches: ClassVar[bool] = False
+    init_only: ClassVar[tuple[str, ...]] = ()
+    needs: ClassVar[Mapping[str, str]] = {}
+    reads_path: ClassVar[bool] = False
 
     def init(self, param: Array) -> Buffers:
         """The buffers before the first update."""
         return {}
 
-    @NotInherited
     def direction(self, param: Array, grad: Array, buffers: Buffers, t: Array) -> Result:
         """The direction u, without the rate, and the new buffers. `t` is 1, 2, ..., as a float.
 
         nfopt then makes p <- p * (1 - lr * weight_decay) - lr * u. The rule needs a field `lr`;
         without a field `weight_decay`, there is no decay.
         """
-        raise NotImplementedError
+        x, done = self.elementwise_part(grad, buffers)
+        u, rest = self.matrix_part(x, {n: b for n, b in buffers.items() if n not in done}, t)
+        return u, done | rest
+
+    def matrix_part(self, x: Array, buffers: Buffers, t: Array) -> Result:
+        """The direction for one whole matrix, and the buffers that `elementwise_part` has left.
+
+        A rule that defines this in place of `direction` sees every weight as (inputs, outputs). On
+        several devices, each works on its own share of the matrices.
+        """
+        return x, buffers
+
+    def elementwise_part(self, grad: Array, buffers: Buffers) -> Result:
+        """The input of `matrix_part`, and the new values of the buffers that it does not need."""
+        return grad, {}
 
     def update(self, param: Array, grad: Array, buffers: Buffers, t: Array) -> Result:
         """The new parameter and buffers, for a rule that is not a step along a direction.
@@ -54,8 +83,7 @@ class Rule(abc.ABC):  # noqa: B024
         If a rule defines it, nfopt calls it in place of `direction`, and applies no rate or decay.
         """
         u, new = self.direction(param, grad, buffers, t)
-        shrinkage = traits(type(self)).shrinkage(self, buffers, t)
-        return descend(param, u, self.lr, shrinkage), new  # type: ignore[attr-defined]
+        return descend(param, u, self.lr, self.decay_share(buffers, t)), new  # type: ignore[attr-defined]
 
     def bound(self, buffers: Buffers) -> Buffers:
         """Buffers that a sketch has estimated, moved to values that the rule could have made.
@@ -65,52 +93,36 @@ class Rule(abc.ABC):  # noqa: B024
         """
         return buffers
 
-
-class BuiltinRule(Rule):
-    """A rule of nfopt's own, which may declare more. A user's rule may have these names for itself.
-
-    Attributes:
-        couples_decay: Whether `direction` adds `weight_decay` to the gradient, as an L2 penalty.
-        elementwise: Whether each element steps alone, whatever the shape, so needs no layout.
-        init_only: The hyperparameters that only `init` reads.
-        needs: For a hyperparameter that does nothing while another is off, that other.
-        reads_path: Whether `init_at` reads the path, so that equal shapes cannot share its result.
-        unit_clipping: If it clips units and has `norms_and_limits`, the hyperparameter for that.
-        decay_name: The hyperparameter for its weight decay.
-        eval_offset: The buffer that `eval_params` adds to the parameter.
-        branches: Whether it has a `cond`, both sides of which vmap would run at every step.
-    """
-
-    couples_decay: ClassVar[bool] = False
-    elementwise: ClassVar[bool] = False
-    init_only: ClassVar[tuple[str, ...]] = ()
-    needs: ClassVar[Mapping[str, str]] = {}
-    reads_path: ClassVar[bool] = False
-    unit_clipping: ClassVar[str | None] = None
-    decay_name: ClassVar[str] = "weight_decay"
-    eval_offset: ClassVar[str | None] = None
-    branches: ClassVar[bool] = False
-
-    def init_at(self, path: str, param: Array, given: Mapping[str, Any]) -> Buffers:
-        return self.init(param)
-
-    def buffer_axes(self, shape: tuple[int, ...]) -> Mapping[str, Axes]:
-        """The axes of each buffer that does not have just those of its parameter, of that shape."""
-        return {}
-
     def has_direction(self) -> bool:
-        """Whether the engine calls `direction`, and not `update`."""
+        """Whether, with these hyperparameters, nfopt calls `direction` and not `update`."""
         return type(self).update is Rule.update
 
-    def shrinkage(self: Any, buffers: Buffers, t: Array) -> Scalar | None:
+    def decay_share(self: Any, buffers: Buffers, t: Array) -> Scalar | None:
         """The share of the parameter that decoupled decay takes in this update."""
-        decay = None if traits(type(self)).couples_decay else getattr(self, "weight_decay", None)
+        decay = None if self.couples_decay else getattr(self, self.decay_name, None)
         return None if decay is None else self.lr * decay
 
+    def default_layout(self, shape: Shape) -> Layout | None:
+        """How it reads an array that has no layout. With `None`, it sees that as it is stored."""
+        return Layout.of_matrices(shape) if is_for_matrices(type(self)) else None
 
-def traits(rule: type[Rule] | None) -> Any:
-    """A built-in rule's class, or the defaults for a user's. Pass the rule as a method's `self`."""
-    return rule if rule and issubclass(rule, BuiltinRule) else BuiltinRule
+    def buffer_axes(self, shape: Shape) -> Mapping[str, Axes]:
+        """For a buffer that is not laid out like its parameter, that one's axis for each axis."""
+        return {}
+
+    def unit_flags(self, param: Array, grad: Array) -> Mapping[str, Array]:
+        """Booleans by name. `Stats` reports the share of each that is true."""
+        return {}
+
+    def init_at(self, path: str, param: Array, given: Hypers) -> Buffers:
+        """`init`, for a rule that `reads_path`. `given` has its schedules unevaluated."""
+        return self.init(param)
+
+
+def is_for_matrices(rule: type[Rule]) -> bool:
+    """Whether all its work on more than single elements is in `matrix_part`."""
+    is_plain = rule.direction is Rule.direction and rule.update is Rule.update
+    return is_plain and rule.matrix_part is not Rule.matrix_part
 
 
 def descend(param: Array, u: Array, lr: Scalar, shrinkage: Scalar | None) -> Array:
@@ -118,7 +130,7 @@ def descend(param: Array, u: Array, lr: Scalar, shrinkage: Scalar | None) -> Arr
     return (param if shrinkage is None else param * (1 - shrinkage)) - lr * u
 
 
-class GroupRule(BuiltinRule):
+class GroupRule(Rule):
     """Works out the moves of a whole group at once. Each then arrives in place of a gradient."""
 
     elementwise = True  # as its `update` is

@@ -3,12 +3,12 @@ from jax import Array
 
 from nfopt.arrays.dtypes import root
 from nfopt.hypers import Scalar, hyper
-from nfopt.rules.base import Buffers, BuiltinRule, Result, decayed
+from nfopt.rules.base import Buffers, Result, Rule, decayed
 from nfopt.rules.registry import register
 
 
 @register
-class Fromage(BuiltinRule):
+class Fromage(Rule):
     """Frobenius matched gradient descent: each array moves by a share `lr` of its own norm.
 
         g <- g + weight_decay * p

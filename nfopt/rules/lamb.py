@@ -5,8 +5,8 @@ from nfopt.arrays.dtypes import root
 from nfopt.hypers import Scalar, hyper
 from nfopt.rules.base import (
     Buffers,
-    BuiltinRule,
     Result,
+    Rule,
     bias_correction,
     corrected,
     decayed,
@@ -17,7 +17,7 @@ from nfopt.rules.registry import register
 
 
 @register
-class LAMB(BuiltinRule):
+class LAMB(Rule):
     """Adam, with each layer's step scaled to a share `lr` of that layer's norm.
 
         m <- beta1 * m + (1 - beta1) * g

@@ -2,12 +2,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from nfopt.hypers import Scalar, hyper
-from nfopt.rules.base import Buffers, BuiltinRule, Result, decayed, trust_ratio
+from nfopt.rules.base import Buffers, Result, Rule, decayed, trust_ratio
 from nfopt.rules.registry import register
 
 
 @register
-class LARS(BuiltinRule):
+class LARS(Rule):
     """SGD with momentum, with each layer's gradient scaled to that layer's norm.
 
         g <- g + weight_decay * p

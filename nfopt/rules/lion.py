@@ -2,12 +2,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from nfopt.hypers import Scalar, hyper
-from nfopt.rules.base import Buffers, BuiltinRule, Result
+from nfopt.rules.base import Buffers, Result, Rule
 from nfopt.rules.registry import register
 
 
 @register
-class Lion(BuiltinRule):
+class Lion(Rule):
     """Steps by the sign of a momentum, and keeps one buffer.
 
         p <- p * (1 - lr * weight_decay) - lr * sign(beta1 * m + (1 - beta1) * g)

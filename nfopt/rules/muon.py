@@ -5,11 +5,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from nfopt.arrays.dtypes import root
-from nfopt.arrays.layouts import is_vector
+from nfopt.arrays.layouts import Layout, Shape, is_vector
 from nfopt.errors import NfoptError
 from nfopt.hypers import Scalar, hyper
-from nfopt.rules.base import Buffers, Result
-from nfopt.rules.matrices import MatrixRule
+from nfopt.rules.base import Buffers, Result, Rule
 from nfopt.rules.registry import register
 
 # For each step, (a, b, c) of a x + b x^3 + c x^5. The last serves for all further steps.
@@ -35,7 +34,7 @@ _POLYNOMIALS = {
 
 
 @register
-class Muon(MatrixRule):
+class Muon(Rule):
     """Momentum, orthogonalized by Newton-Schulz iteration. For hidden matrices only.
 
         m <- momentum * m + (1 - momentum) * g
@@ -80,22 +79,24 @@ class Muon(MatrixRule):
     stack_axes: int | None = hyper(None, "[0, inf)")
     coefficients: Literal["original", "polar_express"] = "original"
 
-    def _shape(self, param: Array) -> tuple[int, ...]:
-        shape = self.matrix(param.shape)
-        if shape is None:
-            rank = (self.stack_axes or 0) + 1
-            pick = f"max_ndim: {rank}" if param.ndim <= rank else 'match: ["*/scale", "*/offset"]'
-            pick = "kind: vector" if rank == 1 and is_vector(param.shape, None) else pick
-            group = f"{{{pick}, opt: AdamW, lr: 1e-3}}"
-            raise NfoptError(
-                f"{type(self).__name__} is for matrices, and this has shape {param.shape}. Add a "
-                f"group for such parameters before this one: {group}."
-            )
-        return shape
+    def default_layout(self, shape: Shape) -> Layout:
+        layout = Layout.of_matrices(shape, self.stack_axes)
+        if not layout.is_matrix and (self.stack_axes or not is_vector(shape, None)):
+            rank = (self.stack_axes or 0) + 1  # `kind` would take this one for a matrix.
+            pick = f"max_ndim: {rank}" if len(shape) <= rank else 'match: ["*/scale", "*/offset"]'
+            raise self._no_matrix(shape, pick)
+        return layout
 
     def init(self, param: Array) -> Buffers:
-        self._shape(param)
+        if param.ndim < 2:
+            raise self._no_matrix(param.shape, "kind: vector")
         return {"momentum": jnp.zeros_like(param)}
+
+    def _no_matrix(self, shape: Shape, pick: str) -> NfoptError:
+        return NfoptError(
+            f"{type(self).__name__} is for matrices, and this has shape {shape}. Add a group for "
+            f"such parameters before this one: {{{pick}, opt: AdamW, lr: 1e-3}}."
+        )
 
     def elementwise_part(self, grad: Array, buffers: Buffers) -> Result:
         m = self.momentum * buffers["momentum"] + (1 - self.momentum) * grad
@@ -103,9 +104,7 @@ class Muon(MatrixRule):
         return d, {"momentum": m}
 
     def matrix_part(self, x: Array, buffers: Buffers, t: Array) -> Result:
-        *_, inputs, outputs = shape = self._shape(x)
-        d = self._orthogonalized(x.reshape(shape)).reshape(x.shape)
-        return self._factor(inputs, outputs) * d, {}
+        return self._factor(*x.shape) * self._orthogonalized(x), {}
 
     def _orthogonalized(self, x: Array) -> Array:
         return orthogonalize(x, self.ns_steps, self.eps, self.coefficients)

@@ -2,6 +2,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from nfopt.arrays.dtypes import root
+from nfopt.arrays.layouts import Shape
 from nfopt.arrays.shardings import Axes
 from nfopt.hypers import Scalar, hyper
 from nfopt.rules.base import Buffers, Result
@@ -42,16 +43,13 @@ class NorMuon(Muon):
     non_negative = full_precision = ("exp_avg_sq",)
 
     def init(self, param: Array) -> Buffers:
-        *stack, _, outputs = self._shape(param)
-        return super().init(param) | {"exp_avg_sq": jnp.zeros((*stack, 1, outputs), param.dtype)}
+        return super().init(param) | {"exp_avg_sq": jnp.zeros((1, param.shape[1]), param.dtype)}
 
-    def buffer_axes(self, shape: tuple[int, ...]) -> dict[str, Axes]:
-        stack = range(len(self.matrix(shape) or ()) - 2)
-        return {"exp_avg_sq": (*stack, None, len(shape) - 1)}
+    def buffer_axes(self, shape: Shape) -> dict[str, Axes]:
+        return {"exp_avg_sq": (None, 1)}
 
     def matrix_part(self, x: Array, buffers: Buffers, t: Array) -> Result:
-        *_, inputs, outputs = shape = self._shape(x)
-        d = self._orthogonalized(x.reshape(shape))
+        (inputs, outputs), d = x.shape, self._orthogonalized(x)
         squares = jnp.sum(d * d, -2, keepdims=True)  # of each unit
         v = self.beta2 * buffers["exp_avg_sq"] + (1 - self.beta2) * squares / max(inputs, 1)
         factors = 1 / (root(v) + self.eps)
@@ -61,4 +59,4 @@ class NorMuon(Muon):
         else:
             s = jnp.full_like(length, 0.2 * (inputs * outputs) ** 0.5)
         factors *= s / jnp.where(length > 0, length, 1)
-        return (d * factors).reshape(x.shape), {"exp_avg_sq": v}
+        return d * factors, {"exp_avg_sq": v}

@@ -12,9 +12,9 @@ import jax.numpy as jnp
 
 from nfopt.arrays.dtypes import cast_like
 from nfopt.arrays.trees import RESERVED, Keys, key_name, lookup, nest
-from nfopt.backend.jaxprs import Trace
 from nfopt.errors import NfoptError, brief
 from nfopt.hypers import Adapter, Hyper, Kind, arguments_of, cast
+from nfopt.jaxprs.trace import Trace
 from nfopt.rules import optax_names as names
 from nfopt.rules.base import GroupRule, GroupState
 
@@ -61,12 +61,12 @@ class OptaxRule(Adapter, GroupRule):
         if jax.tree.map(jnp.shape, trace.shapes[0]) != jax.tree.map(jnp.shape, tree):
             raise NfoptError(f"{name} takes gradients of another shape, such as one per example.")
         for index, key in enumerate(varying):
-            if not trace.reads_input(index):
+            if not any(jax.tree.leaves(dependent := trace.dependent_results(index))):
                 raise NfoptError(
                     f"{name} does not read {key} when it updates, so a schedule or an override "
                     "would do nothing. Give it a plain number."
                 )
-            if key in scheduled and _weighs_average(trace.dependence(index)):
+            if key in scheduled and _weighs_average(dependent):
                 raise NfoptError(
                     f"{name} is schedule-free: it would read the schedule of {key} a step ahead "
                     f"too, and a group gets only this step's value. Give {key} a plain number, "

@@ -1,13 +1,14 @@
 """The rules that a config can name."""
 
 import dataclasses
+import inspect
 from typing import Any, TypeVar, dataclass_transform
 
 from nfopt import names, schedules
 from nfopt.errors import NfoptError, brief, suggest
 from nfopt.hypers import Adapter, declared
 from nfopt.rules import optax_rule
-from nfopt.rules.base import Rule
+from nfopt.rules.base import Rule, is_for_matrices
 
 RULES: dict[str, type[Rule]] = {}
 
@@ -19,14 +20,14 @@ def register(rule: T) -> T:
     """Lets configs name a subclass of `Rule` or `Schedule`, by its class name in any letter case.
 
     It is a class decorator. A class that is no dataclass yet becomes a frozen one, unless it is a
-    schedule with an `__init__`. It replaces a built-in one that nfopt has added since 0.1.
+    schedule with an `__init__`. It shadows a built-in one of its name.
     """
     if not (isinstance(rule, type) and issubclass(rule, Rule | schedules.Schedule)):
         raise NfoptError(
             f"register takes a subclass of nfopt.Rule or nfopt.Schedule, got {brief(rule)}."
         )
     if issubclass(rule, Rule):
-        names.enter(_checked(rule), "rules", RULES, reserved=["Hybrid"])
+        names.enter(_checked(rule), RULES, reserved=["Hybrid"])
     else:
         schedules.register(rule)
     return rule
@@ -34,7 +35,10 @@ def register(rule: T) -> T:
 
 def _checked(rule: type[Rule]) -> type[Rule]:
     has_update = rule.update is not Rule.update
-    if not (has_update or callable(getattr(rule, "direction", None))) or rule.__abstractmethods__:
+    has_direction = rule.direction is not Rule.direction or is_for_matrices(rule)
+    if taken := sorted(vars(Rule).keys() & _field_names(rule)):
+        raise NfoptError(f"{rule.__name__}'s field {taken[0]!r} is a member of Rule. Rename it.")
+    if not (has_update or has_direction) or rule.__abstractmethods__:
         either = ["update(self, param, grad, buffers, t), or direction with the same arguments"]
         raise NfoptError(f"{rule.__name__} must define {min(rule.__abstractmethods__ or either)}.")
     if "__dataclass_fields__" not in vars(rule) and not issubclass(rule, Adapter):
@@ -45,6 +49,12 @@ def _checked(rule: type[Rule]) -> type[Rule]:
             "field `lr: float`, or define update in place of direction."
         )
     return rule
+
+
+def _field_names(rule: type[Rule]) -> list[str]:
+    """Its own, before it is a dataclass too."""
+    annotations = inspect.get_annotations(rule).items()
+    return [name for name, annotation in annotations if "ClassVar" not in str(annotation)]
 
 
 def find_rule(opt: Any) -> type[Rule] | None:

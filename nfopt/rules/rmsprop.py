@@ -2,12 +2,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from nfopt.hypers import Scalar, hyper
-from nfopt.rules.base import Buffers, BuiltinRule, Result, decayed, decayed_again
+from nfopt.rules.base import Buffers, Result, Rule, decayed, decayed_again
 from nfopt.rules.registry import register
 
 
 @register
-class RMSProp(BuiltinRule):
+class RMSProp(Rule):
     """RMSProp in TensorFlow 1's form.
 
         g <- g + weight_decay * p

@@ -3,12 +3,12 @@ from jax import Array
 
 from nfopt.arrays.dtypes import root
 from nfopt.hypers import Scalar, hyper
-from nfopt.rules.base import Buffers, BuiltinRule, Result, corrected, decayed
+from nfopt.rules.base import Buffers, Result, Rule, corrected, decayed
 from nfopt.rules.registry import register
 
 
 @register
-class ScheduleFreeAdamW(BuiltinRule):
+class ScheduleFreeAdamW(Rule):
     """AdamW that averages its iterates in place of a decay of the rate. Evaluate `eval_params`.
 
         v <- beta2 * v + (1 - beta2) * g^2

@@ -2,12 +2,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from nfopt.hypers import Scalar, hyper
-from nfopt.rules.base import Buffers, BuiltinRule, Result, decayed
+from nfopt.rules.base import Buffers, Result, Rule, decayed
 from nfopt.rules.registry import register
 
 
 @register
-class SGD(BuiltinRule):
+class SGD(Rule):
     """Stochastic gradient descent, with heavy-ball or Nesterov momentum.
 
         g <- g + weight_decay * p

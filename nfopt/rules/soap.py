@@ -3,10 +3,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from nfopt.arrays.dtypes import root
+from nfopt.arrays.layouts import Layout, Shape
 from nfopt.arrays.shardings import Axes
 from nfopt.hypers import Scalar, hyper
-from nfopt.rules.base import Buffers, Result, bias_correction, capped
-from nfopt.rules.matrices import MatrixRule, eigenvectors, orthonormal, product
+from nfopt.rules.base import Buffers, Result, Rule, bias_correction, capped
+from nfopt.rules.matrices import eigenvectors, orthonormal, product
 from nfopt.rules.registry import register
 
 Arrays = tuple[Array, ...]
@@ -14,7 +15,7 @@ SIDES = {"left": -2, "right": -1}  # and the axis that each acts on
 
 
 @register
-class SOAP(MatrixRule):
+class SOAP(Rule):
     """Adam in the eigenbasis of Shampoo's preconditioner.
 
         m <- beta1 * m + (1 - beta1) * g
@@ -57,22 +58,23 @@ class SOAP(MatrixRule):
 
     non_negative = ("exp_avg_sq",)
     full_precision = ("left", "left_basis", "right", "right_basis")
-    branches = True
+    has_branches = True
+
+    def default_layout(self, shape: Shape) -> Layout:
+        return Layout.of_matrices(shape, self.stack_axes)
 
     def init(self, param: Array) -> Buffers:
         buffers = {"exp_avg": jnp.zeros_like(param), "exp_avg_sq": jnp.zeros_like(param)}
-        shape = self.matrix(param.shape)
         for side, axis in SIDES.items():
-            if shape and param.size and shape[axis] <= self.max_precond_dim:
-                square = (*shape[:-2], shape[axis], shape[axis])
+            if param.ndim == 2 and param.size and param.shape[axis] <= self.max_precond_dim:
+                square = (param.shape[axis],) * 2
                 buffers[side] = buffers[f"{side}_basis"] = jnp.zeros(square, param.dtype)
         return buffers
 
     def matrix_part(self, x: Array, buffers: Buffers, t: Array) -> Result:
-        shape = self.matrix(x.shape) or x.shape
-        g, m, v = (y.reshape(shape) for y in (x, buffers["exp_avg"], buffers["exp_avg_sq"]))
+        m, v = buffers["exp_avg"], buffers["exp_avg_sq"]
         bases = {side: buffers[f"{side}_basis"] for side in SIDES if side in buffers}
-        g = capped(g) if bases else g
+        g = capped(x) if bases else x
         # At the first step the bases are zero, which leaves m and v zero as well.
         count, rotated_g = t - 1 if bases else t, _rotate(g, bases)
         # m is kept rotated: rounding errors then stay in proportion to the v that divides them.
@@ -88,17 +90,15 @@ class SOAP(MatrixRule):
             gram = product(g, g.mT) if side == "left" else product(g.mT, g)
             new[side] = self.beta2 * buffers[side] + (1 - self.beta2) * gram
             new[f"{side}_basis"], m, v = self._refreshed(side, new[side], count, q, m, v)
-        new |= {"exp_avg": m.reshape(x.shape), "exp_avg_sq": v.reshape(x.shape)}
-        return direction.reshape(x.shape), new
+        return direction, new | {"exp_avg": m, "exp_avg_sq": v}
 
-    def shrinkage(self, buffers: Buffers, t: Array) -> Scalar | None:
+    def decay_share(self, buffers: Buffers, t: Array) -> Scalar | None:
         if self.weight_decay is None or not buffers.keys() & SIDES:
-            return super().shrinkage(buffers, t)
+            return super().decay_share(buffers, t)
         return self.lr * (jnp.minimum(t - 1, 1) * self.weight_decay)
 
-    def buffer_axes(self, shape: tuple[int, ...]) -> dict[str, Axes]:
-        stack = range(len(self.matrix(shape) or ()) - 2)
-        return dict.fromkeys(self.full_precision, (*stack, None, None))
+    def buffer_axes(self, shape: Shape) -> dict[str, Axes]:
+        return dict.fromkeys(self.full_precision, (None, None))
 
     def _refreshed(self, side: str, gram: Array, count: Array, *old: Array) -> Arrays:
         """One side's basis, and m and v in it."""

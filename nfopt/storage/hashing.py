@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from nfopt.storage.precision import RandomBits
 from nfopt.storage.rows import Rows
 
 
@@ -20,10 +21,17 @@ def mix(x: jax.Array, seed: Any) -> jax.Array:
 
 
 def seed_of(text: str) -> np.uint32:
-    return np.uint32(zlib.crc32(text.encode()))
+    return np.uint32(zlib.crc32(text.encode(errors="surrogatepass")))
 
 
-def random_bits(seed: jax.Array, name: str, rows: Rows, shape: tuple[int, ...]) -> jax.Array:
+def random_bits(count: jax.Array, seed: Any, rows: Rows, prefix: str = "") -> RandomBits:
+    """The bits for update number `count`. Each `prefix` gives other ones."""
+    return lambda name, shape: _bits(
+        mix(count.astype(jnp.uint32), seed), prefix + name, rows, shape
+    )
+
+
+def _bits(seed: jax.Array, name: str, rows: Rows, shape: tuple[int, ...]) -> jax.Array:
     """32 bits for each element, from its place in the whole array, however that is sharded."""
     place = jnp.zeros(shape, jnp.uint32)
     for axis in range(len(shape)):

@@ -104,10 +104,6 @@ class Format:
     def keys(self) -> tuple[str, ...]:
         return (self.name,)
 
-    @property
-    def is_narrow(self) -> bool:
-        return type(self) is not Format
-
     def encode(self, value: Any, draw: RandomBits, twin: Any = None, old: Any = None) -> Arrays:
         """For any scales: `twin` is the same value computed apart, and `old` what was stored."""
         return {self.name: value}

@@ -1,126 +1,156 @@
-"""One parameter's buffers, between the form in which they are kept and the form a rule sees."""
+"""A parameter and its buffers, between their stored form and the one that a rule sees."""
 
-from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
 
-from nfopt.backend.branches import both, seldom
-from nfopt.backend.in_place import Update, in_place
-from nfopt.backend.scalars import unfolded
-from nfopt.errors import NfoptError, suggest
-from nfopt.storage.precision import Arrays, Format, Int8, RandomBits
+from nfopt.arrays.dtypes import cast_like, maths_dtype, widen, with_derivative_of
+from nfopt.arrays.trees import map_floats
+from nfopt.backend.branches import Gate, detach_unless, select
+from nfopt.backend.recompute import recompute
+from nfopt.backend.scalars import prevent_folding, share_kernel
+from nfopt.errors import NfoptError
+from nfopt.hypers import Scalar
+from nfopt.storage import precision
+from nfopt.storage.hashing import random_bits
+from nfopt.storage.precision import COMPENSATION, Arrays, Format, Int8, RandomBits
 from nfopt.storage.rows import Rows
-from nfopt.storage.sketch import Cells, CountMinSketch, CountSketch, Sketch
 
-EXACT, ERROR = "_exact", "_error"  # the endings of the names that `track_error` adds
+Bound = Callable[
+    [Array, Arrays], Arrays
+]  # from the weights and buffers to a rule's `bound` of those
 
 
+class Step(NamedTuple):
+    """The new values of the rows that an update touches, in float32 or wider.
+
+    Attributes:
+        rate, direction, decay: Before it was rounded, the move was rate * direction + decay * p.
+        moves: If some layers must keep their every bit, false for those.
+    """
+
+    weights: Array
+    buffers: Arrays
+    rate: Scalar
+    direction: Array
+    decay: Scalar | None = None
+    moves: Array | None = None
+
+
+class Update(NamedTuple):
+    """What `Store.save` writes, and how it came about.
+
+    Attributes:
+        t: The number of the update, from 1.
+        take_step: From the weights, the gradient and the buffers to the `Step`.
+    """
+
+    rows: Rows
+    t: Array
+    take_step: Callable[[Array, Array, Arrays], Step]
+    weights: Array
+    grad: Array
+    buffers: Arrays
+    step: Step
+
+
+@dataclass(frozen=True, eq=False)
 class Store:
-    """Keeps each buffer in its format. One update calls `load`, and then `save`."""
+    """Keeps each buffer in its format.
 
-    def __init__(self, formats: Mapping[str, Format]) -> None:
-        self.formats = formats
+    Attributes:
+        formats: By name. A 16-bit parameter's `compensation` is among them if it has one.
+        rounding: How a 16-bit parameter is rounded.
+    """
+
+    formats: Mapping[str, Format]
+    rounding: str
 
     def init(self, buffers: Arrays) -> Arrays:
-        if any(isinstance(form, Int8) for form in self.formats.values()):
-            buffers = unfolded(buffers)
+        if self._has_scales:
+            buffers = prevent_folding(buffers)
         # Half-way bits round to nearest.
-        return self._encode(buffers, lambda name, shape: jnp.full(shape, 2**31, jnp.uint32))
+        return self._encode(
+            buffers, lambda name, shape: jnp.full(shape, 2**31, jnp.uint32), None, {}
+        )
 
-    def load(self, state: Arrays, rows: Rows, count: jax.Array) -> Arrays:
-        """Those rows of the buffers, as a rule sees them in update number `count`."""
-        self.state, self.rows, self.count, self.stored = state, rows, count, {}
-        for form in self.formats.values():
-            if isinstance(form, Int8) and rows.indices is not None and len(rows.shape) == 1:
-                raise NfoptError("int8 blocks span a vector's rows, so it takes no SparseGrad.")
-            self.stored.update({key: jax.tree.map(rows.take, state[key]) for key in form.keys})
-        return {name: form.decode(self.stored) for name, form in self.formats.items()}
-
-    def save(self, weights: Any, new: Arrays, bits: RandomBits, update: Update) -> tuple[Any, Any]:
-        """The weights and the changed part of the state, from what `update(load(...))` returned."""
-        result = weights, self._encode(new, bits, self.stored)
-        if any(form.is_narrow for form in self.formats.values()):
-            result = in_place(result, update, self.formats, self.stored, bits, self.count)
-        return result[0], self._put(result[1])
-
-    def _encode(self, buffers: Arrays, bits: RandomBits, old: Arrays | None = None) -> Arrays:
-        encoded = (form.encode(buffers[name], bits, old=old) for name, form in self.formats.items())
-        return {key: array for arrays in encoded for key, array in arrays.items()}
-
-    def _put(self, new: Arrays) -> Arrays:
-        return jax.tree.map(self.rows.put, {key: self.state[key] for key in new}, new)
-
-
-class SketchStore(Store):
-    """Keeps some buffers in sketches, and the rest in their formats."""
-
-    def __init__(
-        self,
-        formats: Mapping[str, Format],
-        sketch: Sketch,
-        first_row: Mapping[str, jax.Array],
-        non_negative: Collection[str],
-        bound: Callable[[Arrays], Arrays],
-    ) -> None:
-        """`first_row` has the initial buffers of a table with one row. The rest is the rule's."""
-        sketched = sketch.names(first_row)
-        if not first_row:
-            raise NfoptError("The rule keeps no buffer here, so there is nothing to sketch.")
-        for name in sketched:
-            if name not in first_row:
-                raise NfoptError(f"There is no buffer {name!r}. {suggest(name, first_row)}")
-            if jnp.shape(first_row[name])[:1] != (1,):
-                raise NfoptError(f"The buffer {name!r} has no rows. Leave it out of buffers.")
-        if sketch.clean_every and not set(sketched) & set(non_negative):
-            raise NfoptError("clean_every is for non-negative buffers, and none is sketched.")
-        super().__init__(formats)
-        self.sketch, self.first_row, self.bound = sketch, first_row, bound
-        self.kinds: dict[str, Any] = {
-            name: CountMinSketch if name in non_negative else CountSketch for name in sketched
-        }
-
-    def init(self, buffers: Arrays) -> Arrays:
-        state = super().init(buffers)
-        for name, kind in self.kinds.items():
-            rows, *row_shape = buffers[name].shape
-            shape = (self.sketch.depth, self.sketch.width(rows), *row_shape)
-            state[name] = kind.init(shape, self.first_row[name])
-            if self.sketch.track_error:
-                state[name + EXACT] = buffers[name]
-                state[name + ERROR] = jnp.zeros((), buffers[name].dtype)
+    def clean(self, state: Arrays, count: Array, gate: Gate) -> Arrays:
+        """The state as update number `count` finds it."""
         return state
 
-    def load(self, state: Arrays, rows: Rows, count: jax.Array) -> Arrays:
-        self.unsketched, self.cells = super().load(state, rows, count), Cells(self.sketch, rows)
-        self.sketches = {name: self._cleaned(name) for name in self.kinds}
-        self.old = self.bound({**self.unsketched, **self._read(self.sketches)})
-        return self.old
+    def load(self, param: Array, state: Arrays, rows: Rows, bound: Bound) -> tuple[Array, Arrays]:
+        """Those rows of the weights and of the buffers, as a rule sees them."""
+        if self._has_scales and rows.indices is not None and len(rows.shape) == 1:
+            raise NfoptError("int8 blocks span a vector's rows, so it takes no SparseGrad.")
+        return detach_unless(rows.gate, self._decode(rows.take(param), self._take(state, rows)))
 
-    def save(self, weights: Any, new: Arrays, bits: RandomBits, update: Update) -> tuple[Any, Any]:
-        state, rows, cells = self.state, self.rows, self.cells
-        changed = self._put(self._encode(new, bits, self.stored))
-        for name, kind in self.kinds.items():
-            changed[name] = kind.write(self.sketches[name], cells, self.old[name], new[name])
+    def save(
+        self, param: Array, state: Arrays, seed: Array, update: Update
+    ) -> tuple[Array, Arrays]:
+        """The parameter and its state after the update."""
+        rows, t, step = update.rows, update.t, update.step
+        bits, old = random_bits(t, seed, rows), self._take(state, rows)
+        weights, rest = self._round(step.weights, param.dtype, bits)
+        if step.moves is not None:
+            before = {name: self.formats[name].decode(old) for name in rest}
+            weights, rest = select(step.moves, (weights, rest), (rows.take(param), before))
+        twins = self._twins(rows.take(param), old, update) if self._has_scales else {}
+        new = self._encode(step.buffers | rest, bits, old, twins)
+        new = jax.tree.map(rows.put, {key: state[key] for key in new}, new)
+        weights = share_kernel(state["step"], cast_like(weights, param), rows.take(param))
+        return rows.put(param, weights), state | new | {"step": select(rows.gate, t, state["step"])}
 
-        if self.sketch.track_error:
-            exact = {name: rows.take(state[name + EXACT]) for name in self.kinds}
-            _, exact = update(self.unsketched | exact)
-            for name, estimate in self._read(changed).items():
-                changed[name + EXACT] = rows.put(state[name + EXACT], exact[name])
-                real = jnp.broadcast_to(cells.expand(cells.real), estimate.shape)
-                error = jnp.mean(jnp.abs(estimate - exact[name]), where=real)
-                changed[name + ERROR] = jnp.where(jnp.any(real), error, state[name + ERROR])
-        return weights, changed
+    def read(self, param: Array, state: Arrays) -> Array:
+        """All the weights that a parameter and its state stand for, in float32 or wider."""
+        form = self.formats.get(COMPENSATION)
+        return widen(param) if form is None else widen(param) + form.decode(state)
 
-    def _read(self, sketches: Arrays) -> Arrays:
-        kinds = self.kinds.items()
-        return {n: kind.read(sketches[n], self.cells, self.first_row[n]) for n, kind in kinds}
+    def write(self, weights: Array, dtype: DTypeLike, bits: RandomBits) -> tuple[Array, Arrays]:
+        """The parameter, and the part of its state, from which `read` gives these weights."""
+        param, rest = self._round(weights, dtype, bits)
+        return param, self.formats[COMPENSATION].encode(rest[COMPENSATION], bits) if rest else {}
 
-    def _cleaned(self, name: str) -> jax.Array:
-        sketch, every = self.state[name], self.sketch.clean_every
-        if not every or self.kinds[name] is not CountMinSketch:
-            return sketch
-        factor = jnp.asarray(self.sketch.clean_factor, sketch.dtype)
-        return seldom(both(self.rows.gate, self.count % every == 0), lambda x: x * factor, sketch)
+    @property
+    def _has_scales(self) -> bool:
+        return any(isinstance(form, Int8) for form in self.formats.values())
+
+    def _take(self, state: Arrays, rows: Rows) -> Arrays:
+        keys = (key for form in self.formats.values() for key in form.keys)
+        return {key: jax.tree.map(rows.take, state[key]) for key in keys}
+
+    def _decode(self, param: Array, stored: Arrays) -> tuple[Array, Arrays]:
+        forms = (form for name, form in self.formats.items() if name != COMPENSATION)
+        buffers = {form.name: form.decode(stored) for form in forms}
+        return self.read(param, stored), map_floats(lambda x: x.astype(maths_dtype(param)), buffers)
+
+    def _encode(
+        self, buffers: Arrays, bits: RandomBits, old: Arrays | None, twins: Arrays
+    ) -> Arrays:
+        parts = (x.encode(buffers[n], bits, twins.get(n), old) for n, x in self.formats.items())
+        return {key: array for part in parts for key, array in part.items()}
+
+    def _round(self, weights: Array, dtype: DTypeLike, bits: RandomBits) -> tuple[Array, Arrays]:
+        """The weights, ready for the parameter's dtype, and any buffer with what is left over."""
+        is_16 = jnp.dtype(dtype).itemsize == 2
+        if COMPENSATION in self.formats:
+            pair = precision.round_to_nearest(weights, dtype) if is_16 else (weights, 0 * weights)
+            return pair[0], {COMPENSATION: pair[1]}
+        if is_16 and self.rounding == "stochastic":
+            drawn = precision.round_stochastically(weights, dtype, bits("", weights.shape))
+            return with_derivative_of(weights.astype(dtype), drawn), {}
+        return weights, {}
+
+    def _twins(self, param: Array, old: Arrays, update: Update) -> Arrays:
+        """The new buffers again. An int8 block's scale reads these, and its codes the first."""
+
+        def buffers(inputs: tuple[Array, Array, Arrays]) -> Arrays:
+            weights, loaded = self._decode(inputs[0], inputs[2])
+            return update.take_step(weights, inputs[1], update.buffers | loaded).buffers
+
+        inputs = jax.lax.stop_gradient((param, update.grad, old))
+        return recompute(update.step.buffers, buffers, inputs, update.t)

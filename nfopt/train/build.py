@@ -1,6 +1,5 @@
 """`make_train_step`: checks its arguments, and picks the way to run."""
 
-import functools
 from collections.abc import Callable, Iterable, Sequence
 from numbers import Integral
 from typing import Any, Literal
@@ -8,14 +7,15 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 
-from nfopt.arrays import devices as device_axis
+from nfopt.arrays import devices as device_axis, shardings
 from nfopt.arrays.trees import PyTree
-from nfopt.autodiff.grad import ON_DENSE, find_tables
+from nfopt.autodiff import ON_DENSE, find_tables
+from nfopt.engine.placement import Placement
 from nfopt.errors import NfoptError
 from nfopt.hypers import Hyper
 from nfopt.optimizers.base import Optimizer
 from nfopt.optimizers.holder import engine_of
-from nfopt.train import launch, meshes, scaling
+from nfopt.train import scaling
 from nfopt.train.body import PureStep
 from nfopt.train.loss import Loss
 from nfopt.train.step import TrainStep
@@ -96,7 +96,7 @@ def make_train_step(
     scale = scaling.starting_scale(loss_scale)
     _check_compute_dtype(compute_dtype, is_scaled=scale is not None)
     plan = engine_of(opt).plan
-    if share_perturbation and not plan.wrapper("sam"):
+    if share_perturbation and not plan.wrapper_with(lambda cls: cls.perturbs):
         raise NfoptError("share_perturbation is for SAM, and this optimizer has none.")
     ON_DENSE.check("on_dense", on_dense)
     if sparse is None and on_dense != "error":
@@ -104,24 +104,36 @@ def make_train_step(
     tables = set() if sparse is None else find_tables(sparse, plan.model.shapes, plan.model.unboxed)
     trained_tables = frozenset(tables & plan.trained.keys())
     settings = (int(micro_batches), weight, compute_dtype, scale, share_perturbation)
-    body = functools.partial(PureStep, loss, opt, *settings, trained_tables, on_dense)
+    placement = _placement(devices, mesh, axis_name, bool(shard_states), bool(fsdp), bool(offload))
+    return TrainStep(PureStep(loss, opt, *settings, trained_tables, on_dense, placement))
+
+
+def _placement(
+    devices: int | Sequence[Any] | None,
+    mesh: jax.sharding.Mesh | None,
+    axis_name: str | tuple[str, ...] | None,
+    shard_states: bool,
+    fsdp: bool,
+    offload: bool,
+) -> Placement:
     if mesh is not None:
         if devices is not None or not isinstance(mesh, jax.sharding.Mesh):
             raise NfoptError("Give either devices, for pmap, or mesh, a jax.sharding.Mesh.")
         axis_name = mesh.axis_names[0] if axis_name is None else axis_name
         axis_name = tuple(axis_name) if isinstance(axis_name, list) else axis_name
-        launcher = meshes.FullySharded if fsdp else meshes.OnMesh
-        return TrainStep(launcher(body(axis_name), mesh, shard_states, offload))
+        shardings.axis_names(mesh, axis_name)
+        return Placement(mesh, axis_name, zero=shard_states, fsdp=fsdp, offloads=offload)
     if shard_states or fsdp:
         name = "fsdp" if fsdp else "shard_states"
         raise NfoptError(f"{name} needs a mesh. Pass mesh=jax.make_mesh((n,), ('data',)).")
     if devices is None:
         if axis_name is not None:
             raise NfoptError("axis_name needs devices or a mesh. For one device, pass devices=1.")
-        return TrainStep(launch.OneDevice(body(None), offload))
+        return Placement(offloads=offload)
     if offload:
         raise NfoptError("offload does not work under pmap. Pass a mesh in place of devices.")
-    return TrainStep(launch.Pmap(body(axis_name or device_axis.AXIS_NAME), _pick_devices(devices)))
+    axis_name = axis_name or device_axis.AXIS_NAME
+    return Placement(device_axis.line(_pick_devices(devices), axis_name), axis_name, is_pmap=True)
 
 
 def _check_compute_dtype(dtype: Any, is_scaled: bool) -> None:
@@ -137,7 +149,7 @@ def _check_compute_dtype(dtype: Any, is_scaled: bool) -> None:
 def _pick_devices(devices: int | Sequence[Any]) -> list[Any]:
     local = jax.local_devices()
     chosen = list(devices) if isinstance(devices, Iterable) else None
-    if chosen is not None and all(map(launch.is_local, chosen)):
+    if chosen is not None and all(map(device_axis.is_local, chosen)):
         count, local = len(chosen), chosen or local
     elif isinstance(devices, Integral) and not isinstance(devices, bool):
         count = int(devices)

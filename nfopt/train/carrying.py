@@ -10,7 +10,7 @@ from nfopt.arrays.dtypes import widen
 from nfopt.arrays.trees import Flat, PyTree, is_array, map_floats
 from nfopt.errors import NfoptError
 from nfopt.plan.params import Model
-from nfopt.train.body import TrainState
+from nfopt.train.state import TrainState
 
 
 def without_axis(state: TrainState, model: Model) -> TrainState:

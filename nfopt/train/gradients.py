@@ -14,7 +14,7 @@ from nfopt.arrays.dtypes import widen
 from nfopt.arrays.shardings import constrained
 from nfopt.arrays.sparse import PADDING, SparseGrad, is_sparse, psum
 from nfopt.arrays.trees import Flat, PyTree, is_trainable, map_floats
-from nfopt.autodiff.grad import differentiate
+from nfopt.autodiff import differentiate
 from nfopt.backend.memory_order import row_major
 from nfopt.errors import NfoptError, some
 from nfopt.train import batches, scaling

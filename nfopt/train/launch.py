@@ -1,191 +1,101 @@
-"""Running a train step on one device, or under pmap. `meshes` has the other ways."""
+"""Compiling a train step for its `Placement`, and bringing it the batch."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import NamedSharding, PartitionSpec
+import numpy as np
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, Sharding
+from jax.tree_util import PyTreeDef
 
 from nfopt.arrays import devices, offload, shardings
-from nfopt.arrays.trees import RESERVED, Flat, PyTree
-from nfopt.engine import group_rules, packing
-from nfopt.engine.placement import placements
-from nfopt.engine.state_spec import States
+from nfopt.arrays.trees import Flat, PyTree
+from nfopt.engine.placement import find_specs
 from nfopt.errors import NfoptError
 from nfopt.optimizers.holder import engine_of
-from nfopt.train import batches
-from nfopt.train.body import PureStep, TrainState
-from nfopt.train.shared import Destination, Shared
+from nfopt.train import batches, meshes
+from nfopt.train.body import PureStep
+from nfopt.train.placing import has_device_axis
+from nfopt.train.shared import Shared
+from nfopt.train.state import TrainState
 
 
-def is_local(device: Any) -> bool:
-    """Whether it is one of this process's devices, even one that can only be compiled for."""
-    return isinstance(device, jax.Device) and device.process_index == jax.process_index()
+class Launcher:
+    """Holds a step's compiled forms: one for each way in which its arguments lie."""
 
-
-def _is_with(leaf: Any, home: Any) -> bool:
-    """Whether an array was placed on the devices of that sharding."""
-    own = devices.placement(leaf)
-    return own is not None and own.device_set == home.device_set
-
-
-class OneDevice:
-    """Plain jit. The base of the others.
-
-    Attributes:
-        lead: The device axis of the state, as a shape.
-        parts: The number of slices that this process's batch is cut into.
-        devices: The devices that take part, if there are several.
-    """
-
-    lead: tuple[int, ...] = ()
-
-    def __init__(self, body: PureStep, offloads: bool) -> None:
-        self.body, self.offloads, self.parts = body, offloads, 1
-        self.devices: list[Any] = []
-        self._compiled: Any = jax.jit(body.run, donate_argnums=0)
-
-        # Told nothing, JAX may give a donated buffer of the host's to a result on the device.
-        @functools.cache
-        def keeping(treedef: Any, places: tuple[Any, ...]) -> Any:
-            return jax.jit(
-                body.run, out_shardings=(treedef.unflatten(places), None), donate_argnums=0
-            )
-
-        self._keeping = keeping
-
-    def shapes_from(self, make: Callable[[Any], Any], rng: Any) -> Any:
-        """The shapes of the `(params, model_state)` that `make(rng)` returns."""
-        return jax.eval_shape(make, rng)
-
-    def made_by(self, make: Callable[[Any], Any], rng: Any) -> Any:
-        return jax.jit(make)(rng)
-
-    def fresh_states(self, params: PyTree) -> States:
-        places = self.places_of_states(params)
-        return self.body.opt.init(params, **{} if places is None else {"shardings": places})
-
-    def places_of_states(self, params: PyTree) -> States | None:
-        """The shardings of the optimizer's states, unless they simply follow their parameters."""
-        return self._state_shardings(params) if self.offloads else None
-
-    def place(self, state: TrainState, fresh: Collection[str] = ()) -> TrainState:
-        """A copy on the step's devices. The `fresh` fields are there already, and nobody else's."""
-        if not self.offloads:
-            return self.gather(state)
-        return self._put(state, self._shardings(state), fresh)
-
-    def _put(self, state: TrainState, places: TrainState, fresh: Collection[str]) -> TrainState:
-        if packing.packs_in(state.opt_states):
-            raise NfoptError(
-                "A step on a mesh takes no packed states, nor does offload. Use opt.unpack."
-            )
-        fields = [name for name in state._fields if name not in fresh]
-        copies = (
-            jax.tree.map(shardings.put, getattr(state, x), getattr(places, x)) for x in fields
-        )
-        return state._replace(**dict(zip(fields, copies, strict=True)))
-
-    def gather(self, state: TrainState) -> TrainState:
-        return jax.tree.map(lambda x: jnp.copy(jnp.asarray(x)), state)
-
-    def abstract(self, state: TrainState) -> TrainState:
-        """What `place` would return, as shapes."""
-        return jax.tree.map(shardings.shape_on, self._shardings(state), state)
-
-    def _elsewhere(self, params: PyTree) -> Any:
-        """The sharding of whatever has none of its own."""
-        common = shardings.widest(placements(Flat.of(params).leaves).values())
-        first = jax.sharding.make_single_device_sharding(jax.local_devices()[0])
-        return shardings.follow(common or first)
-
-    def _shardings(self, state: TrainState) -> TrainState:
-        rest = self._elsewhere(state.params)
-        places = jax.tree.map(lambda x: devices.placement(x) or rest, state)
-        return places._replace(opt_states=self._state_shardings(state.params))
-
-    def _state_shardings(self, params: PyTree) -> States:
-        spec, rest = engine_of(self.body.opt).spec, self._elsewhere(params)
-        places = spec.shardings(placements(Flat.of(params).leaves))
-        return self._offloaded(jax.tree.map(lambda _, own: own or rest, spec.tree, places))
-
-    def _offloaded(self, places: States) -> States:
-        """With `offload`, the buffers go to the host. Counts and the wrappers' own numbers stay."""
-
-        def place(x: Any, own: Any) -> Any:
-            return offload.on_host(own) if self.offloads and x.ndim else own
-
-        moved = jax.tree.map(place, engine_of(self.body.opt).spec.tree, places)
-        small = {name: x for name, x in places[RESERVED].items() if not group_rules.is_own(name)}
-        return {**moved, RESERVED: moved[RESERVED] | small}
-
-    def destination(self, state: TrainState) -> Destination:
-        """Where the shared arrays of a call with that state must be."""
-        home = shardings.follow(
-            shardings.widest(map(devices.placement, jax.tree.leaves(state.params)))
-        )
-        return lambda x: None if home is None or _is_with(x, home) else home
+    def __init__(self, body: PureStep) -> None:
+        self.body, self.placement = body, body.placement
+        self._plain = jax.jit(body.run, donate_argnums=0)
+        self._pmapped = functools.cache(functools.partial(_pmap, body))
+        self._keeping = functools.cache(functools.partial(_jit_keeping_shardings, body))
 
     def run(
         self, state: TrainState, batch: PyTree, overrides: Any, shared: Shared, lower: bool = False
     ) -> Any:
         """The new state and the metrics or, if `lower`, the program that would make them."""
-        compiled = self._compiled
-        if self.offloads:
+        placement, compiled = self.placement, self._plain
+        if placement.is_pmap:
+            leaves, treedef = jax.tree.flatten(shared)
+            axes = tuple(0 if has_device_axis(placement, x) else None for x in leaves)
+            compiled, batch = self._pmapped(treedef, axes), batches.split(batch, placement.slices)
+        elif placement.decides_shardings:
             state = jax.tree.map(offload.for_lowering, state) if lower else state
             leaves, treedef = jax.tree.flatten(state)
-            compiled = self._keeping(treedef, tuple(x.sharding for x in leaves))
-        return (compiled.lower if lower else compiled)(state, batch, overrides, shared)
+            compiled = self._keeping(treedef, tuple(getattr(x, "sharding", None) for x in leaves))
+        call = compiled.lower if lower else compiled
+        if not placement.is_on_mesh:
+            return call(state, batch, overrides, shared)
+        batch = jax.tree.map(self._batch_shape if lower else self._spread_batch, batch)
+        with jax.set_mesh(placement.devices), meshes.explain_errors(placement):
+            return call(state, batch, overrides, shared)
+
+    def _batch_shape(self, leaf: Any) -> jax.ShapeDtypeStruct:
+        """That of `_spread_batch(leaf)`."""
+        placement, (size, *rest) = self.placement, jnp.shape(leaf)
+        if getattr(devices.sharding_of(leaf), "is_fully_addressable", True):
+            size = size // placement.local_slices * placement.slices
+        return shardings.shape_on(placement.by_slice, leaf, (size, *rest))
+
+    def _spread_batch(self, leaf: Any) -> jax.Array:
+        by_slice = self.placement.by_slice
+        if self.placement.devices.is_multi_process and getattr(leaf, "is_fully_addressable", True):
+            shape = self._batch_shape(leaf).shape
+            return jax.make_array_from_process_local_data(by_slice, np.asarray(leaf), shape)
+        return jax.device_put(leaf, by_slice)
 
 
-class Pmap(OneDevice):
-    def __init__(self, body: PureStep, replicas: list[Any]) -> None:
-        body = dataclasses.replace(body, sharing={"replicas": body.axis_name})
-        self.body, self.devices, self.offloads = body, replicas, False
-        self.parts, self.lead = len(replicas), (len(replicas),)
-        self._line = devices.line(replicas, body.axis_name)
-        self._compiled = functools.cache(self._compile)
+def _pmap(body: PureStep, treedef: PyTreeDef, shared_axes: tuple[int | None, ...]) -> Any:
+    replicas = list(body.placement.devices.devices.flat)
+    return jax.pmap(
+        body.run,
+        body.placement.axis_name,
+        in_axes=(0, 0, None, treedef.unflatten(shared_axes)),
+        out_axes=(0, None),
+        # Left out, the devices are those of every host.
+        devices=None if replicas == jax.local_devices() else replicas,
+        donate_argnums=0,
+    )
 
-    def _compile(self, treedef: Any, shared_axes: tuple[int | None, ...]) -> Any:
-        return jax.pmap(
-            self.body.run,
-            self.body.axis_name,
-            in_axes=(0, 0, None, treedef.unflatten(shared_axes)),
-            out_axes=(0, None),
-            # Left out, the devices are those of every host.
-            devices=None if self.devices == jax.local_devices() else self.devices,
-            donate_argnums=0,
+
+def _jit_keeping_shardings(body: PureStep, treedef: PyTreeDef, leaves: tuple[Sharding, ...]) -> Any:
+    """Told nothing, XLA may shard results otherwise, or put them in another memory."""
+    places, mesh = treedef.unflatten(leaves), body.placement.mesh
+    if mesh is None:
+        return jax.jit(body.run, out_shardings=(places, None), donate_argnums=0)
+    # The buffers of an `abstract` state with offload may have an abstract mesh.
+    real = [x for x in leaves if not isinstance(getattr(x, "mesh", None), AbstractMesh)]
+    if any(sharding is None or sharding.device_set != set(mesh.devices.flat) for sharding in real):
+        raise NfoptError(
+            "The state is not on the mesh. It must come from this step's init or place, or its "
+            "last call."
         )
-
-    def place(self, state: TrainState, fresh: Collection[str] = ()) -> TrainState:
-        return devices.broadcast(state, self.devices, axis_name=self.body.axis_name)
-
-    def gather(self, state: TrainState) -> TrainState:
-        return devices.gather(state)
-
-    def abstract(self, state: TrainState) -> TrainState:
-        by_device = NamedSharding(self._line, PartitionSpec(self.body.axis_name))
-        return jax.tree.map(
-            lambda x: shardings.shape_on(by_device, x, (*self.lead, *jnp.shape(x))), state
-        )
-
-    def destination(self, state: TrainState) -> Destination:
-        whole = NamedSharding(self._line, PartitionSpec())
-        return lambda x: None if self._has_axis(x) else whole
-
-    def _has_axis(self, leaf: Any) -> bool:
-        """Whether each device holds its own entry, as `broadcast` and pmap leave an array."""
-        own: Any = devices.placement(leaf)
-        is_along = shardings.is_beside(own, self._line) and own.spec[:1] == own.mesh.axis_names
-        return is_along and leaf.shape[:1] == self.lead
-
-    def run(
-        self, state: TrainState, batch: PyTree, overrides: Any, shared: Shared, lower: bool = False
-    ) -> Any:
-        leaves, treedef = jax.tree.flatten(shared)
-        compiled = self._compiled(treedef, tuple(0 if self._has_axis(x) else None for x in leaves))
-        batch = batches.split(batch, self.parts)
-        return (compiled.lower if lower else compiled)(state, batch, overrides, shared)
+    spec, params = engine_of(body.opt).spec, Flat.of(places.params).leaves
+    specs = find_specs(spec.plan, params, spec.split(places.opt_states)[0])
+    body = dataclasses.replace(body, placement=dataclasses.replace(body.placement, specs=specs))
+    if body.placement.fsdp:
+        of_grads = {path: x.spec for path, x in params.items() if x is not None}
+        body = dataclasses.replace(body, grad_specs=of_grads)
+    whole = NamedSharding(mesh, PartitionSpec())
+    return jax.jit(body.run, out_shardings=(places, whole), donate_argnums=0)

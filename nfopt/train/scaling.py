@@ -12,7 +12,7 @@ import numpy as np
 
 from nfopt.arrays.devices import first_number
 from nfopt.backend.norms import is_finite
-from nfopt.backend.scalars import settled
+from nfopt.backend.scalars import compute_once
 from nfopt.errors import NfoptError, brief
 from nfopt.hypers import is_number
 from nfopt.schedules import as_float
@@ -68,7 +68,7 @@ def unscaled(grads: dict[str, Any], scale: jax.Array) -> dict[str, Any]:
     """The gradients of the loss, in float32 or wider, from those of `scale` times the loss."""
     # Two factors, as the inverse of the largest scales is too small for a float.
     first = jnp.where(scale > 1, 0.25, 1).astype(scale.dtype)
-    factors = settled((first, 1 / (scale * first)))
+    factors = compute_once((first, 1 / (scale * first)))
     return {path: scaled(grad, *factors) for path, grad in grads.items()}
 
 

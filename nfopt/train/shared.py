@@ -89,7 +89,7 @@ class Mover:
             can_move = isinstance(leaf, jax.Array | jax.ShapeDtypeStruct)
             if not can_move or isinstance(leaf, jax.core.Tracer):
                 return leaf
-            own, wanted = devices.placement(leaf), destination(leaf)
+            own, wanted = devices.sharding_of(leaf), destination(leaf)
             if wanted is None or wanted == own:
                 return leaf
             if own is not None and not own.is_fully_replicated:

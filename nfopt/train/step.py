@@ -10,13 +10,17 @@ from nfopt.arrays import devices as device_axis
 from nfopt.arrays.dtypes import cast_like, maths_dtype, widen
 from nfopt.arrays.trees import RESERVED, Flat, PyTree, is_array, map_floats
 from nfopt.compat.nfnets_dtypes import is_narrow
-from nfopt.engine.state_spec import States
+from nfopt.engine.forms import States
+from nfopt.engine.fresh import make_states
+from nfopt.engine.state_spec import StateSpec
 from nfopt.errors import NfoptError, some
 from nfopt.optimizers import adopting
 from nfopt.optimizers.holder import engine_of
-from nfopt.train import batches, carrying, launch, scaling
-from nfopt.train.body import TrainState
+from nfopt.train import batches, carrying, placing, scaling
+from nfopt.train.body import PureStep, model_state_averager
+from nfopt.train.launch import Launcher
 from nfopt.train.shared import Mover, Shared, checked, explaining_aliases
+from nfopt.train.state import TrainState
 
 # On simulated CPU devices, many calls that queue behind a collective deadlock.
 _MOST_QUEUED_ON_CPU = 8
@@ -25,10 +29,16 @@ _MOST_QUEUED_ON_CPU = 8
 class TrainStep:
     """What `make_train_step` returns."""
 
-    def __init__(self, launcher: launch.OneDevice) -> None:
-        self._launcher, self._body, self._calls = launcher, launcher.body, 0
-        self._mover = Mover()
-        self._is_on_cpus = len(launcher.devices) > 1 and launcher.devices[0].platform == "cpu"
+    def __init__(self, body: PureStep) -> None:
+        self._body, self._placement, self._launcher = body, body.placement, Launcher(body)
+        self._mover, self._calls, mesh = Mover(), 0, body.placement.mesh
+        self._is_on_cpus = (
+            mesh is not None and mesh.size > 1 and mesh.devices.flat[0].platform == "cpu"
+        )
+
+    @property
+    def _spec(self) -> StateSpec:
+        return engine_of(self._body.opt).spec
 
     def init(
         self,
@@ -47,7 +57,7 @@ class TrainStep:
             opt_states: To continue a run, from `adopt` for instance. `step` then starts at their
                 count of updates, so pass a new `rng` if calls have outnumbered updates.
         """
-        opt = self._body.opt
+        placement, spec = self._placement, self._spec
         try:
             jax.eval_shape(jax.random.fold_in, rng, 0)
         except (TypeError, ValueError):
@@ -56,17 +66,21 @@ class TrainStep:
             ) from None
         fresh = ["opt_states"] * (opt_states is None)
         if make := self._maker(params, model_state):
-            params, made = self._launcher.made_by(make, rng)
+            params, made = placing.make_variables(placement, spec, make, rng, as_shapes=False)
             model_state = model_state if made is None else made
             fresh.append("params")
         self._check_variables(params, model_state)
-        opt_states = self._launcher.fresh_states(params) if opt_states is None else opt_states
-        opt_states = engine_of(opt).spec.with_own_stats(opt_states)
-        engine_of(opt).spec.check(opt_states)
-        averaged = map_floats(widen, model_state) if engine_of(opt).plan.wrapper("ema") else None
+        opt_states = spec.accept(self._make_states(params) if opt_states is None else opt_states)
+        averaged = map_floats(widen, model_state) if model_state_averager(spec.plan) else None
         step = opt_states[RESERVED]["count"]
         state = TrainState(params, model_state, opt_states, rng, step, averaged)
-        return self._launcher.place(self._with_scale(state), fresh)
+        return placing.place(placement, spec, self._with_scale(state), fresh)
+
+    def _make_states(self, params: PyTree) -> States:
+        places = placing.state_shardings(self._placement, self._spec, params)
+        if self._placement.is_on_mesh:  # The params are not on it yet.
+            return make_states(self._spec, places=places)
+        return self._body.opt.init(params, **{} if places is None else {"shardings": places})
 
     def abstract(self, params: PyTree, model_state: PyTree = None) -> TrainState:
         """What `init` would return, as shapes with their shardings. It allocates nothing.
@@ -74,19 +88,25 @@ class TrainStep:
         Args:
             params, model_state: As for `init`, or their shapes, which may have shardings.
         """
-        opt, rng = self._body.opt, jax.eval_shape(lambda: jax.random.key(0))
+        placement, spec, rng = (
+            self._placement,
+            self._spec,
+            jax.eval_shape(lambda: jax.random.key(0)),
+        )
         if make := self._maker(params, model_state):
-            params, made = self._launcher.shapes_from(make, rng)
+            params, made = placing.make_variables(placement, spec, make, rng, as_shapes=True)
             model_state = model_state if made is None else made
         self._check_variables(params, model_state)
 
         def widened(x: Any) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct(x.shape, maths_dtype(x), sharding=device_axis.placement(x))
+            return jax.ShapeDtypeStruct(
+                x.shape, maths_dtype(x), sharding=device_axis.sharding_of(x)
+            )
 
-        averaged = map_floats(widened, model_state) if engine_of(opt).plan.wrapper("ema") else None
-        states = engine_of(opt).spec.tree
+        averaged = map_floats(widened, model_state) if model_state_averager(spec.plan) else None
+        states = spec.tree
         state = TrainState(params, model_state, states, rng, states[RESERVED]["count"], averaged)
-        return self._launcher.abstract(self._with_scale(state))
+        return placing.abstract(placement, spec, self._with_scale(state))
 
     def adopt(
         self, state: TrainState, *, reset: str | Sequence[str] | None = None, count: Any = None
@@ -106,23 +126,19 @@ class TrainStep:
                 "states alone, call step.init(rng, params, opt_states=opt.adopt(params, states))."
             )
         _require_alive(state)
-        spec = engine_of(self._body.opt).spec
+        placement, spec = self._placement, self._spec
         state = carrying.without_axis(state, spec.plan.model)
         self._check_variables(state.params, state.model_state)
-        has_average = spec.plan.wrapper("ema") is not None
+        has_average = model_state_averager(spec.plan) is not None
         paths = Flat.of(state.model_state).leaves if state.model_state is not None else ()
         options = adopting.options(spec.plan, reset, count, paths)
-        options = options._replace(places=self._launcher.places_of_states(state.params))
+        options = options._replace(places=placing.state_shardings(placement, spec, state.params))
         averaged = carrying.averaged_model_state(state, options.reset) if has_average else None
         state = state._replace(
             opt_states=adopting.adopted(spec, state.params, state.opt_states, options),
             ema_model_state=averaged,
         )
-        return self._launcher.place(self._with_scale(state), ["opt_states"])
-
-    def _with_stats(self, state: TrainState) -> TrainState:
-        states = engine_of(self._body.opt).spec.with_own_stats(state.opt_states)
-        return state._replace(opt_states=states)
+        return placing.place(placement, spec, self._with_scale(state), ["opt_states"])
 
     def _with_scale(self, state: TrainState) -> TrainState:
         scale = scaling.starting_from(self._body.starting_scale, state.loss_scale)
@@ -132,7 +148,7 @@ class TrainStep:
         """If `params` is a function of a key, one that returns `(params, model_state)`."""
         if not callable(params) or any(map(is_array, jax.tree.leaves(params))):
             return None  # An Equinox module is callable too.
-        first = next(iter(engine_of(self._body.opt).plan.model.shapes))
+        first = next(iter(self._spec.plan.model.shapes))
 
         def make(rng: Any) -> tuple[PyTree, PyTree]:
             made = params(rng)
@@ -162,7 +178,7 @@ class TrainStep:
                 f"A compiled step carries only arrays, and {some(odd)} is none. Split such leaves "
                 "off, as eqx.partition(model, eqx.is_array) does, and add them back in the loss."
             )
-        plan = engine_of(self._body.opt).plan
+        plan = self._spec.plan
         trained = plan.select("parameter", Flat.of(params))
         if plan.model.promotes and any(map(is_narrow, trained.values())):
             raise NfoptError(
@@ -175,13 +191,13 @@ class TrainStep:
 
         It gets the starting loss scale if it needs one, and loses one that the step does not use.
         """
-        return self._launcher.place(self._with_scale(self._with_stats(state)))
+        return placing.place(self._placement, self._spec, self._with_scale(state))
 
     def gather(self, state: TrainState) -> TrainState:
-        """A copy of `state` without a device axis, which later steps cannot delete."""
+        """An unpacked copy of `state` without a device axis, which later steps cannot delete."""
         if self._is_on_cpus:
             jax.block_until_ready(state.step)
-        return self._launcher.gather(state)
+        return placing.gather(self._placement, state)
 
     def eval_variables(self, state: TrainState) -> tuple[PyTree, PyTree]:
         """The `(params, model_state)` to evaluate, without a device axis. With EMA, averages."""
@@ -213,10 +229,10 @@ class TrainStep:
                 as a frozen model. They keep their sharding, get no gradient, are cast as the params
                 are, and are not donated. So none may be an array of `state`.
         """
-        launcher = self._launcher
         shared = self._prepare(state, batch, overrides, shared, lower=False)
+        state = state._replace(opt_states=self._spec.with_observed(state.opt_states))
         with explaining_aliases(shared):
-            state, metrics = launcher.run(self._with_stats(state), batch, overrides, shared)
+            state, metrics = self._launcher.run(state, batch, overrides, shared)
         self._calls += 1
         if self._is_on_cpus and self._calls % _MOST_QUEUED_ON_CPU == 0:
             jax.block_until_ready(metrics)
@@ -242,17 +258,17 @@ class TrainStep:
         self, state: TrainState, batch: PyTree, overrides: Any, shared: Any, lower: bool
     ) -> Shared:
         """Checks a call, and returns `shared` on the step's devices."""
-        launcher = self._launcher
-        if not isinstance(state, TrainState) or jnp.shape(state.step) != launcher.lead:
+        placement = self._placement
+        if not isinstance(state, TrainState) or jnp.shape(state.step) != placement.lead:
             raise NfoptError(
                 "The state must come from this step's init or place, or its last call."
             )
         _require_alive(state)
-        batches.check_batch(batch, launcher.parts, self._body.micro_batches)
+        batches.check_batch(batch, placement.local_slices, self._body.micro_batches)
         engine_of(self._body.opt).arguments(None, overrides)  # Checks them before they are traced.
         scaling.check_state(self._body.starting_scale, state.loss_scale)
         shared = checked(shared, state, self._body.loss.taken_keywords)
-        return shared and self._mover.moved(shared, launcher.destination(state), as_shapes=lower)
+        return shared and self._mover.moved(shared, placing.destination(placement, state), lower)
 
 
 def _require_alive(state: TrainState) -> None:

@@ -5,8 +5,8 @@ import jax
 import jax.numpy as jnp
 
 from nfopt.arrays.sparse import is_sparse
-from nfopt.backend.branches import Gate, both, seldom, select, shielded
-from nfopt.backend.scalars import pooled
+from nfopt.backend.branches import Gate, both, detach_unless, run_if_rare, select
+from nfopt.backend.scalars import pool_scalars
 from nfopt.errors import NfoptError, some
 from nfopt.hypers import NON_NEGATIVE, hyper
 from nfopt.wrappers.base import Inner, StepContext, Wrapper, register
@@ -37,9 +37,7 @@ class Accumulate(Wrapper):
     key = "accumulate"
     order = 30
     buffers = ("mean_grad", "mean_weight")
-    scalars = ("mean_weight",)
     keywords = ("weight",)
-    changes_gradients = True
 
     @classmethod
     def check_call(cls, keywords: Mapping[str, Any], outer: Sequence[type[Wrapper]]) -> None:
@@ -61,7 +59,7 @@ class Accumulate(Wrapper):
         calls = data.shared["window_calls"] + 1
         used = data.shared["window_used"] | (weight != 0)
         full = calls >= self.k
-        before = pooled({path: data.param_states[path]["mean_weight"] for path in data.grads})
+        before = pool_scalars({path: data.param_states[path]["mean_weight"] for path in data.grads})
         means = {path: data.param_states[path]["mean_grad"] for path in data.grads}
         added = {
             p: _add(means[p], before[p], data.grads[p], weight, full, data.gate) for p in means
@@ -72,11 +70,10 @@ class Accumulate(Wrapper):
         def step(rest: StepData) -> StepData:
             # The means are read inside the branch. As operands of their own, XLA would copy them.
             means = {path: rest.param_states[path]["mean_grad"] for path in data.grads}
-            given = rest.replace(grads=means, nearby_grads=data.nearby_grads)
-            return inner(given).without_gradients()
+            return inner(data.with_results(rest).replace(grads=means, gate=None)).results()
 
-        rest = data.with_buffers(added).with_shared(**window).without_gradients()
-        return seldom(both(data.gate, full & used), step, rest)
+        rest = data.with_buffers(added).with_shared(**window).results()
+        return run_if_rare(both(data.gate, full & used), step, rest)
 
 
 @jax.jit
@@ -85,7 +82,7 @@ def _add(
 ) -> ParamState:
     """A running mean, which needs no pass to divide it and none to clear it."""
     old = {"mean_grad": mean, "mean_weight": before}
-    mean, before, weight = shielded(gate, (mean, before, jnp.asarray(weight, mean.dtype)))
+    mean, before, weight = detach_unless(gate, (mean, before, jnp.asarray(weight, mean.dtype)))
     # Selected, not multiplied by 0: the last window, or a call without weight, may hold NaN.
     mean = jnp.where(before != 0, mean, 0)
     counts = weight != 0

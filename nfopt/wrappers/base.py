@@ -10,7 +10,6 @@ import jax
 from nfopt.backend import branches
 from nfopt.backend.branches import Gate
 from nfopt.wrappers.data import ParamState, StepData
-from nfopt.wrappers.norms import noted_if_skipped
 
 Inner = Callable[[StepData], StepData]
 WRAPPERS: dict[str, Any] = {}  # by config key, in the order in which a config applies them
@@ -43,27 +42,39 @@ class Wrapper(abc.ABC):
         key: Its key in a config.
         order: Where a config puts it: the lower, the further out.
         buffers: The names that it adds to each parameter's state.
-        scalars: Those of them that are one number, whatever the parameter's shape.
         history: Its whole-tree values that no longer hold once `adopt` starts a parameter afresh.
         keywords: The keywords of `step` that it reads.
         needs: For a number that does nothing while a flag is off, that flag.
         per_group: Whether groups can have their own values.
-        changes_gradients: Whether the rest of the stack gets other gradients than it does.
         follows_updates: Whether it acts only when a parameter is updated. Such a wrapper gives
             the same result inside the others as outside, so it runs inside, where it needs no
             test for whether the update was made.
+        skip_count: Its whole-tree count of the steps that it has skipped, which is a metric. A
+            train step keeps the old model state on such a step.
+        clips: Whether it scales the gradients down, and says so in `data.clipping`.
+        writes_weights: Whether it changes the params after their update.
+        perturbs: Whether it wants the gradients at a `nearby` point. It then runs outermost, and
+            its keyword `grad_fn` holds those gradients.
+        has_eval_weights: Whether `eval_params` takes its `eval_weights`. The lowest `order` wins.
+        averages_model_state: Whether a train step keeps an `average` of the model state.
+        observes: Whether it has an `observer`.
     """
 
     key: ClassVar[str]
     order: ClassVar[int]
     buffers: ClassVar[tuple[str, ...]] = ()
-    scalars: ClassVar[tuple[str, ...]] = ()
     history: ClassVar[tuple[str, ...]] = ()
     keywords: ClassVar[tuple[str, ...]] = ()
     needs: ClassVar[Mapping[str, str]] = {}
     per_group: ClassVar[bool] = False
-    changes_gradients: ClassVar[bool] = False
     follows_updates: ClassVar[bool] = False
+    skip_count: ClassVar[str | None] = None
+    clips: ClassVar[bool] = False
+    writes_weights: ClassVar[bool] = False
+    perturbs: ClassVar[bool] = False
+    has_eval_weights: ClassVar[bool] = False
+    averages_model_state: ClassVar[bool] = False
+    observes: ClassVar[bool] = False
 
     @classmethod  # noqa: B027
     def check_call(cls, keywords: Mapping[str, Any], outer: Sequence[type["Wrapper"]]) -> None:
@@ -83,6 +94,10 @@ class Wrapper(abc.ABC):
 
     def metrics(self, shared: ParamState) -> dict[str, jax.Array]:
         """Its scalars for `opt.metrics`, from the whole-tree values."""
+        return {self.skip_count: shared[self.skip_count]} if self.skip_count else {}
+
+    def note_withheld(self, shared: ParamState, is_non_finite: jax.Array) -> ParamState:
+        """Its new whole-tree values, where loss scaling has kept a step from it for its loss."""
         return {}
 
 
@@ -97,13 +112,14 @@ def register(wrapper: W) -> W:
 
 def update_when(condition: jax.Array, inner: Inner, data: StepData) -> StepData:
     """`inner(data)` if `condition` holds, which it mostly does. The gradients do not come back."""
-    data = noted_if_skipped(data, condition)
+    if data.observer:
+        data = data.observer.note_skip(data, branches.both(data.gate, ~condition))
 
-    def gated(rest: StepData, gate: Gate) -> StepData:
-        grads, nearby_grads = branches.shielded(gate, (data.grads, data.nearby_grads))
-        rest = rest.replace(grads=grads, nearby_grads=nearby_grads, squares=data.squares, gate=gate)
-        return inner(rest).without_gradients()
+    def gated(results: StepData, gate: Gate) -> StepData:
+        grads = branches.detach_unless(gate, data.grads)
+        given = data.with_results(results).replace(grads=grads, squares=data.squares, gate=gate)
+        return inner(given).results()
 
     if data.gate is not None:  # An outer stage has chosen not to branch.
         return gated(data, data.gate & condition)
-    return branches.usually(condition, gated, data.without_gradients())
+    return branches.run_if_likely(condition, gated, data.results())

@@ -1,12 +1,10 @@
-import dataclasses
-
 import jax.numpy as jnp
 
-from nfopt.backend.scalars import settled
+from nfopt.backend.scalars import compute_once
 from nfopt.hypers import Scalar, cast, hyper
 from nfopt.wrappers.base import Inner, StepContext, Wrapper, register
-from nfopt.wrappers.data import StepData
-from nfopt.wrappers.norms import global_norm, measured, noted, scaled
+from nfopt.wrappers.data import Clipping, StepData
+from nfopt.wrappers.norms import global_norm, scaled, with_squares
 
 
 @register
@@ -34,19 +32,15 @@ class ClipGlobalNorm(Wrapper):
 
     key = "clip_norm"
     order = 40
-    changes_gradients = True
+    clips = True
 
     def update(self, data: StepData, inner: Inner, context: StepContext) -> StepData:
-        data, squares = measured(data)
+        data, squares = with_squares(data)
         size, unit = global_norm(data.grads, squares)
         limit = cast(self.max_norm, size.dtype)
         is_over = size > limit * unit
         share = jnp.where(is_over, limit / jnp.where(is_over, size, 1), 1)
         # Two factors, as their product may be too small for a float.
-        factors = settled((jnp.where(is_over, unit, 1), share))
-        grads, table = {path: scaled(g, *factors) for path, g in data.grads.items()}, data.table
-        if table:
-            factor = factors[0] * factors[1]
-            data = noted(data, data.gate, grad_norm=squares.each(), clip_factor=factor)
-            data = data.replace(table=dataclasses.replace(table, is_clipped=True))
-        return inner(data.replace(grads=grads)).replace(table=table)
+        factors = compute_once((jnp.where(is_over, unit, 1), share))
+        grads = {path: scaled(grad, *factors) for path, grad in data.grads.items()}
+        return inner(data.replace(grads=grads, clipping=Clipping(squares, factors[0] * factors[1])))

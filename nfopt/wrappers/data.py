@@ -1,40 +1,35 @@
-"""The record that passes through the wrappers to the rules, and back."""
+"""The record that passes through the wrappers to the rules and back, and who may observe it."""
 
+import abc
 import dataclasses
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
+from jax import Array
 
+from nfopt.arrays.layouts import Layout, Shape
+from nfopt.arrays.sparse import Grad
+from nfopt.arrays.trees import PyTree
 from nfopt.backend.branches import Gate
 from nfopt.backend.norms import Squares
-from nfopt.backend.scalars import pooled
-from nfopt.wrappers.stats_table import StatsTable
+from nfopt.storage.store import Update
 
-ParamState = dict[str, Any]  # one parameter's count, `step`, and its buffers
+ParamState = dict[str, PyTree]  # one parameter's count, `step`, and its buffers
+Numbers = dict[str, Array]  # by name
+Updated = tuple[Array, ParamState, Update]  # a new parameter and state, and what made them
+Measure = Callable[[Updated, Callable[[ParamState], Updated], ParamState, Numbers], Numbers]
+
+# The whole-tree key of an observer's numbers. They start at 0, and are neither saved nor adopted.
+OBSERVED = "stats"
 
 
-@dataclass(frozen=True)
-class Mode:
-    """The form that a step's arrays have. It is found once, when the step is called.
+class Clipping(NamedTuple):
+    """The gradients' squares before they were clipped, and what they were multiplied by."""
 
-    Attributes:
-        packed: Whether the small parameters of each pack are one array, under the first path.
-        device_axis: Whether every array has pmap's leading axis. Wrappers never see it.
-        lifted: The paths whose arrays get a leading axis of length 1: see `backend/lifting.py`.
-        params_only: Whether the caller wants only the params back, as in SAM's first pass.
-        replicas: pmap's axis, if its devices have the same arrays and may share the work.
-        specs: On a mesh, the known shardings of a matrix rule's arrays: pairs of `(path, name)`
-            and a `PartitionSpec`. The parameter's own name is `""`.
-    """
-
-    packed: bool = False
-    device_axis: bool = False
-    lifted: frozenset[str] = frozenset()
-    params_only: bool = False
-    replicas: Hashable = None
-    specs: tuple[tuple[tuple[str, str], Any], ...] = ()
+    squares: Squares
+    factor: Array
 
 
 @jax.tree_util.register_dataclass
@@ -42,26 +37,26 @@ class Mode:
 class StepData:
     """What one step reads and writes, by path. Only trained parameters are in it.
 
+    The first three fields come back from a stage. The next four only go inwards.
+
     Attributes:
-        grads: Dense or sparse, and without those that are `None`.
         shared: The values of the whole tree, such as its `count` of updates.
-        nearby_grads: What `grad_fn` returned, until SAM puts them in the place of `grads`.
+        grads: Dense or sparse, and without those that are `None`.
         gate: Where it is false, every stage must leave all that it is given as it is.
-        squares: Those of `grads`, once a stage has `measured` them.
-        measures: With `Stats`, what the update has found for each of its columns.
-        table: With `Stats`, the rows that it keeps.
+        squares: Those of `grads`, once a stage has called `with_squares`.
+        clipping: From a stage further out that `clips`.
+        measures: What the observer has found in each parameter's update.
     """
 
-    params: dict[str, jax.Array]
-    grads: dict[str, Any] = field(default_factory=dict)
-    param_states: dict[str, ParamState] = field(default_factory=dict)
-    shared: dict[str, Any] = field(default_factory=dict)
-    nearby_grads: dict[str, Any] = field(default_factory=dict)
+    params: dict[str, Array]
+    param_states: dict[str, ParamState]
+    shared: dict[str, PyTree]
+    grads: dict[str, Grad] = field(default_factory=dict)
     gate: Gate = None
     squares: Squares | None = None
-    measures: dict[str, dict[str, jax.Array]] = field(default_factory=dict)
-    table: StatsTable | None = field(default=None, metadata={"static": True})
-    mode: Mode = field(default=Mode(), metadata={"static": True})
+    clipping: Clipping | None = None
+    measures: dict[str, Numbers] = field(default_factory=dict)
+    observer: "Observer | None" = field(default=None, metadata={"static": True})
 
     def replace(self, **changes: Any) -> Self:
         stale: dict[str, Any] = {"squares": None} if "grads" in changes else {}
@@ -71,20 +66,55 @@ class StepData:
         states = {path: state | buffers.get(path, {}) for path, state in self.param_states.items()}
         return self.replace(param_states=states)
 
-    def with_pooled_counts(self) -> Self:
-        """The same data. A GPU then reads the parameters' counts from one vector."""
-        if self.table:  # The merged kernels would have several sums, and so copy their results.
-            return self
-        counts = pooled({path: self.param_states[path]["step"] for path in self.grads})
-        return self.with_buffers({path: {"step": count} for path, count in counts.items()})
-
-    def with_shared(self, **values: Any) -> Self:
+    def with_shared(self, **values: PyTree) -> Self:
         return self.replace(shared={**self.shared, **values})
 
-    def without_gradients(self) -> Self:
-        return self.replace(grads={}, nearby_grads={}, gate=None)
+    def results(self) -> "StepData":
+        """The fields that come back, which are all that must pass through a branch."""
+        return StepData(self.params, self.param_states, self.shared, observer=self.observer)
 
-    def mapped(self, change: Callable[[dict[str, Any]], dict[str, Any]], *names: str) -> Self:
-        """The data after `change` of the named fields: by default, all that go by path."""
-        names = names or ("params", "grads", "param_states", "nearby_grads")
-        return self.replace(**{name: change(getattr(self, name)) for name in names})
+    def with_results(self, other: "StepData") -> Self:
+        return self.replace(
+            params=other.params, param_states=other.param_states, shared=other.shared
+        )
+
+
+class Observed(NamedTuple):
+    """What an observer is told of a parameter. `flags` names its rule's `unit_flags`."""
+
+    group: str
+    shape: Shape
+    layout: Layout | None
+    flags: tuple[str, ...]
+
+
+class Observer(abc.ABC):
+    """Sees into the other stages of a step, and changes nothing but its own numbers."""
+
+    @abc.abstractmethod
+    def shapes(self) -> dict[str, Shape]:
+        """Those of its numbers, by name."""
+
+    @abc.abstractmethod
+    def start(self, data: StepData) -> StepData:
+        """`data`, as it enters the outermost stage."""
+
+    @abc.abstractmethod
+    def find_squares(self, grads: Mapping[str, Array]) -> Squares:
+        """The sums of squares that all stages share, in the rows that it wants."""
+
+    @abc.abstractmethod
+    def note_skip(self, data: StepData, skips: Array) -> StepData:
+        """`data`, with its numbers for a skipped step if that `skips`."""
+
+    @abc.abstractmethod
+    def measure(self, path: str) -> Measure:
+        """A function that finds that parameter's `measures`. Twins get equal ones.
+
+        It gets the update; a function that makes that again from a state; the old state; and the
+        rule's `unit_flags`.
+        """
+
+    @abc.abstractmethod
+    def metrics(self, numbers: Numbers) -> Numbers:
+        """Its part of `opt.metrics`."""

@@ -3,7 +3,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from nfopt.backend.branches import select, shielded
+from nfopt.backend.branches import detach_unless, select
 from nfopt.hypers import Scalar, cast, hyper
 from nfopt.wrappers.base import Inner, StepContext, register
 from nfopt.wrappers.data import ParamState, StepData
@@ -35,6 +35,7 @@ class EMA(Trailing):
     key = "ema"
     order = 50
     buffers = ("ema",)
+    averages_model_state = True
 
     def update(self, data: StepData, inner: Inner, context: StepContext) -> StepData:
         paths, gate = list(data.grads), data.gate
@@ -42,7 +43,7 @@ class EMA(Trailing):
 
         @jax.jit  # Traced once for each shape.
         def moved(ema: jax.Array, weights: jax.Array, count: jax.Array) -> ParamState:
-            new = self.average(*shielded(gate, (ema, weights)), count - 1)
+            new = self.average(*detach_unless(gate, (ema, weights)), count - 1)
             return {"ema": select(gate, new, ema)}
 
         states = {path: data.param_states[path] for path in paths}

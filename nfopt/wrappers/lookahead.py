@@ -47,7 +47,7 @@ class Lookahead(Trailing):
     key = "lookahead"
     order = 60
     buffers = ("slow",)
-    per_group = True
+    per_group = writes_weights = True
 
     def init_shared(self) -> ParamState:
         return {"synced_early": jnp.zeros((), bool)} if self.init_slow == "first_sync" else {}

@@ -1,4 +1,3 @@
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ from nfopt.hypers import Scalar, cast, hyper
 from nfopt.storage.rows import Rows
 from nfopt.wrappers.base import Inner, StepContext, Wrapper, register
 from nfopt.wrappers.data import StepData
-from nfopt.wrappers.norms import all_finite, global_norm, scaled
+from nfopt.wrappers.norms import global_norm, scaled, second_gradients
 
 
 @register
@@ -24,7 +23,8 @@ class SAM(Wrapper):
         g <- grad_fn(p + e)
 
     The norm is over all trained parameters, and the step starts from the untouched p. Call it as
-    `step(..., grad_fn=f)`, where `f(params)` returns gradients, or use `make_train_step`.
+    `step(..., grad_fn=f)`, where `f(params)` returns gradients, or use `make_train_step`. The other
+    wrappers see the second gradient, whether they are inside SAM or outside.
 
     Foret, Kleiner, Mobahi and Neyshabur, "Sharpness-Aware Minimization for Efficiently Improving
     Generalization", ICLR 2021. Kwon, Kim, Park and Choi, "ASAM", ICML 2021.
@@ -50,7 +50,7 @@ class SAM(Wrapper):
     order = 10
     keywords = ("grad_fn",)
     needs = dict.fromkeys(("eta",), "adaptive")
-    per_group = True
+    per_group = perturbs = True
 
     @classmethod
     def check_call(cls, keywords: Mapping[str, Any], outer: Sequence[type[Wrapper]]) -> None:
@@ -59,22 +59,11 @@ class SAM(Wrapper):
                 "SAM needs the gradients at a second point. Call step(..., grad_fn=f), where "
                 "f(params) returns gradients for the same batch, or use nfopt.make_train_step."
             )
-        for name in (wrapper.__name__ for wrapper in outer if wrapper.changes_gradients):
-            warnings.warn(
-                f"{name} is outside SAM, so it acts on the first gradient only, and the update "
-                f"uses the second. Write SAM({name}(opt, ...)).",
-                stacklevel=4,
-            )
 
     def update(self, data: StepData, inner: Inner, context: StepContext) -> StepData:
-        # The stack runs twice, so that grad_fn stays out of the compiled code: first for the
-        # nearby point alone, then with the gradients there.
-        if data.mode.params_only:
-            return data.replace(params=self._nearby(data, context))
-        grads = second_gradients(data.grads, data.nearby_grads)
-        return inner(data.replace(grads=grads, nearby_grads={}))
+        return inner(data.replace(grads=second_gradients(data.grads, context.keywords["grad_fn"])))
 
-    def _nearby(self, data: StepData, context: StepContext) -> dict[str, jax.Array]:
+    def nearby(self, data: StepData, context: StepContext) -> dict[str, jax.Array]:
         rows = {p: Rows.touched_by(g, data.params[p], data.gate) for p, g in data.grads.items()}
         here = {path: widen(rows[path].take(data.params[path])) for path in rows}
 
@@ -94,9 +83,3 @@ class SAM(Wrapper):
             there = here[path] + move.astype(here[path].dtype)
             params[path] = cast_like(rows[path].put(params[path], there), params[path])
         return params
-
-
-def second_gradients(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
-    """`second`, or NaN if `first` is not finite: the nearby point then had no meaning."""
-    factor = jnp.where(all_finite(first), 1.0, jnp.nan)
-    return {path: scaled(grad, factor) for path, grad in second.items() if path in first}

@@ -1,11 +1,11 @@
 import jax
 import jax.numpy as jnp
 
-from nfopt.arrays.counts import incremented
+from nfopt.arrays.counts import increment
 from nfopt.backend.branches import both
 from nfopt.wrappers.base import Inner, StepContext, Wrapper, register, update_when
 from nfopt.wrappers.data import ParamState, StepData
-from nfopt.wrappers.norms import all_finite, measured
+from nfopt.wrappers.norms import with_squares
 
 
 @register
@@ -24,16 +24,19 @@ class SkipNonFinite(Wrapper):
 
     key = "skip_nonfinite"
     order = 20
+    skip_count = "skipped_steps"
 
     def init_shared(self) -> ParamState:
         return {"skipped_steps": jnp.zeros((), jnp.int32)}
 
     def update(self, data: StepData, inner: Inner, context: StepContext) -> StepData:
-        data, squares = measured(data)
-        finite = squares.all_finite() & all_finite(data.nearby_grads)
+        data, squares = with_squares(data)
+        finite = squares.all_finite()
         skips = both(data.gate, ~finite).astype(jnp.int32)
-        skipped = incremented(data.shared["skipped_steps"], skips)
+        skipped = increment(data.shared["skipped_steps"], skips)
         return update_when(finite, inner, data).with_shared(skipped_steps=skipped)
 
-    def metrics(self, shared: ParamState) -> dict[str, jax.Array]:
-        return {"skipped_steps": shared["skipped_steps"]}
+    def note_withheld(self, shared: ParamState, is_non_finite: jax.Array) -> ParamState:
+        return {
+            "skipped_steps": increment(shared["skipped_steps"], is_non_finite.astype(jnp.int32))
+        }

@@ -6,14 +6,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from nfopt.arrays.counts import incremented
+from nfopt.arrays.counts import increment
 from nfopt.backend.branches import select
 from nfopt.backend.norms import is_finite
-from nfopt.backend.scalars import settled
+from nfopt.backend.scalars import compute_once
 from nfopt.hypers import Scalar, cast, hyper
 from nfopt.wrappers.base import Inner, StepContext, Wrapper, register, update_when
 from nfopt.wrappers.data import ParamState, StepData
-from nfopt.wrappers.norms import measured
+from nfopt.wrappers.norms import with_squares
 
 _OUTLIER = 4  # times the median. The median of a few norms says too little to go nearer.
 _LEAST_MARGIN = 1e-5  # of the mean, so that rounding alone makes no spike of a steady norm
@@ -53,11 +53,12 @@ class SkipSpikes(Wrapper):
 
     key = "skip_spikes"
     order = 35
+    skip_count = "skipped_spikes"
     history = ("recent_norms", "spikes_in_a_row")
 
     @classmethod
     def check_call(cls, keywords: Mapping[str, Any], outer: Sequence[type[Wrapper]]) -> None:
-        if any(wrapper.key == "clip_norm" for wrapper in outer):
+        if any(wrapper.clips for wrapper in outer):
             warnings.warn(
                 "ClipGlobalNorm is outside SkipSpikes, which so sees no norm above max_norm. Write "
                 "SkipSpikes(ClipGlobalNorm(opt, ...)).",
@@ -73,12 +74,7 @@ class SkipSpikes(Wrapper):
         }
 
     def update(self, data: StepData, inner: Inner, context: StepContext) -> StepData:
-        if data.mode.params_only:
-            return inner(data)
-        if data.nearby_grads:  # SAM is further in, and will step with these.
-            _, squares = measured(data.replace(grads=data.nearby_grads))
-        else:
-            data, squares = measured(data)
+        data, squares = with_squares(data)
         old = jax.lax.stop_gradient({name: data.shared[name] for name in self.init_shared()})
         size, unit = squares.total()
         norm = (size / unit).astype(old["recent_norms"].dtype)
@@ -87,9 +83,9 @@ class SkipSpikes(Wrapper):
             is_allowed &= norm <= cast(self.limit, norm.dtype)
 
         is_spike, window = self._judged(norm, old["recent_norms"], old["spikes_in_a_row"])
-        is_good = settled(is_allowed & ~is_spike)
+        is_good = compute_once(is_allowed & ~is_spike)
         new = old | select(is_allowed & (norm > 0), window, {name: old[name] for name in window})
-        new["skipped_spikes"] = incremented(old["skipped_spikes"], (~is_good).astype(jnp.int32))
+        new["skipped_spikes"] = increment(old["skipped_spikes"], (~is_good).astype(jnp.int32))
         return update_when(is_good, inner, data).with_shared(**select(data.gate, new, old))
 
     def _judged(self, norm: Array, recent: Array, spikes: Array) -> tuple[Array, ParamState]:
@@ -113,9 +109,6 @@ class SkipSpikes(Wrapper):
             "recent_norms": jnp.append(jnp.where(is_spike, threshold, norm), recent[:-1]),
             "spikes_in_a_row": jnp.where(is_spike, jnp.append(norm, spikes[:-1]), 0),
         }
-
-    def metrics(self, shared: ParamState) -> dict[str, jax.Array]:
-        return {"skipped_spikes": shared["skipped_spikes"]}
 
 
 def _tamed(norms: Array, sigmas: Scalar) -> Array:

@@ -16,7 +16,7 @@ from nfopt.wrappers.data import ParamState, StepData
 class Trailing(Wrapper):
     """A wrapper whose one buffer is a copy of the weights that trails the trained ones."""
 
-    follows_updates = True
+    follows_updates = has_eval_weights = True
 
     def init(self, param: jax.Array) -> ParamState:
         return {self.buffers[0]: param}
@@ -25,7 +25,7 @@ class Trailing(Wrapper):
         """Whether the copy is in use after `step` updates."""
         return step > 0
 
-    def weights(self, param: jax.Array, state: ParamState, shared: ParamState) -> jax.Array:
+    def eval_weights(self, param: jax.Array, state: ParamState, shared: ParamState) -> jax.Array:
         """The copy, or `param` until the copy is in use."""
         copy = state[self.buffers[0]]
         return select(self.is_ready(state["step"], shared), copy, param.astype(copy.dtype))

@@ -216,8 +216,9 @@ def test_zero_takes_the_first_dimension_that_divides(shape, spec, shard):
 
 
 @each_kind
-def test_states_are_made_in_place(kind, capfd):
+def test_large_states_are_made_in_place(kind, capfd, monkeypatch):
     """Making a buffer whole and then splitting it would be a transfer, which JAX can log."""
+    monkeypatch.setattr("nfopt.engine.fresh._MOST_FROM_THE_HOST", 0)
     mesh = make_mesh(kind)
     params = {"w": jax.device_put(np.ones(SHAPE, np.float32), NamedSharding(mesh, P("model")))}
     opt = nfopt.EMA(nfopt.RMSProp(params, lr=0.1, decay=0.9), decay=0.9)

@@ -74,7 +74,8 @@ def test_packed_states(dtype, forms):
 
     def run():
         opt = nfopt.from_config(params, all_on("Adam") | STACK)
-        return scanned(opt.step, opt.pack(opt.states()), params, calls)
+        new, packed = scanned(opt.step, opt.pack(opt.states()), params, calls)
+        return new, opt.unpack(packed)
 
     assert_same(*in_both_forms(forms, run))
 

@@ -14,7 +14,7 @@ import nfopt
 from nfopt.cli import plot
 from nfopt.cli.main import main
 from nfopt.plan.build import GROUP_KEYS, TOP_KEYS
-from nfopt.plan.parts import ENGINE_KEYS
+from nfopt.plan.group import ENGINE_KEYS
 from tests.support.paths import ROOT, SUPPORT
 
 CONFIGS = sorted((ROOT / "configs").glob("*.yaml"))

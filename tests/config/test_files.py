@@ -14,7 +14,7 @@ from nfopt.cli.check import check
 from nfopt.config.recipe import read_recipe
 from nfopt.hypers import declared
 from nfopt.plan.build import GROUP_KEYS, TOP_KEYS
-from nfopt.plan.parts import ENGINE_KEYS
+from nfopt.plan.group import ENGINE_KEYS
 from nfopt.rules.registry import RULES
 from nfopt.schedules import SCHEDULES
 from nfopt.storage.sketch import Sketch

@@ -99,8 +99,7 @@ def test_a_combination(run, forms):
         entry, weights = states[path], np.float64(param)
         assert (param.dtype, entry["step"]) == (dtype, loop.steps[path])
         if "compensation" in entry:
-            precision = opt._plan.group_of[path].precision
-            weights = np.float64(nfopt.storage.weights.read(precision, param, entry))
+            weights = np.float64(opt._plan.leaves[path].store.read(param, entry))
         check(weights, loop.params[path], start[path])
         for name, expected in (("ema", loop.averages), ("slow", loop.slow)):
             if name in entry:

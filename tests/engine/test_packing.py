@@ -3,10 +3,11 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import nfopt
-from nfopt.engine.state_spec import without_stats
+from nfopt.engine.forms import as_stored
 from nfopt.rules.registry import RULES
 from nfopt.wrappers.base import WRAPPERS
 from tests.support.cases import numbers_on, wrapper_settings
@@ -71,7 +72,7 @@ def test_every_wrapper_together(strict):
     close(opt.eval_params(*got), opt.eval_params(*expected))
     close(opt.metrics(got[1]), opt.metrics(expected[1]))
     close(opt.sync_lookahead(*got)[0], opt.sync_lookahead(*expected)[0])
-    close(without_stats(opt.adopt(*got)), without_stats(expected[1]))
+    close(as_stored(opt.adopt(*got)), as_stored(expected[1]))
 
 
 def test_narrow_storage_draws_the_same_random_bits():
@@ -81,71 +82,59 @@ def test_narrow_storage_draws_the_same_random_bits():
     close((got, opt.unpack(packed)), run(opt, params, opt.states(), steps=2))
 
 
-def test_the_number_of_arrays_does_not_grow_with_the_layers():
-    def count(layers):
-        opt = nfopt.Adam(arrays(0, layers), 0.1)
-        return len(jax.tree.leaves(opt.pack(opt.states())))
-
-    assert count(2) == count(20) == 4 * 3 + 1
-
-
-def test_large_sketched_and_borrowed_parameters_stay_apart():
-    params = {
-        kind: [np.ones((n, 4), np.float32)] * 2 for kind, n in zip("abc", (1025, 9, 9), strict=True)
-    }
-    groups = [{"match": "b/*", "sketch": 0.5}, {"match": "c/*", "opt": "optax.lion", "lr": 0.1}]
-    opt = nfopt.Adam(params, 0.1, groups=groups)
-    assert jax.tree.structure(opt.pack(opt.states())) == jax.tree.structure(opt.states())
+@pytest.mark.parametrize("rule", ["Adam", "ScheduleFreeAdamW", "optax.lion"])
+def test_no_scalar_is_left_but_the_buffers_of_scalar_parameters(rule):
+    params = [np.ones(2, np.float32)] * 9
+    opt = nfopt.from_config(params, {"opt": rule, "lr": 0.1, "accumulate": 2})
+    packed = opt.pack(opt.states())
+    assert {x.shape for x in packed.pop("_nfopt")["packed"].values()} == {(9,)}
+    assert {x.shape for x in jax.tree.leaves(packed)} == {(2,)}
 
 
-def test_a_missing_gradient_warns_and_is_still_right():
+def test_a_parameter_without_a_gradient_keeps_its_count():
     opt = nfopt.Adam(PARAMS, 0.1)
     grads = arrays(1) | {"layer_1": None}
-    with pytest.warns(UserWarning, match="'layer_1/b'.*unpacks the states"):
-        params, packed = jax.jit(opt.step)(PARAMS, grads, opt.pack(opt.states()))
+    params, packed = jax.jit(opt.step)(PARAMS, grads, opt.pack(opt.states()))
     assert jax.tree.structure(packed) == jax.tree.structure(opt.pack(opt.states()))
     close((params, opt.unpack(packed)), opt.step(PARAMS, grads, opt.states()))
+    assert [opt.unpack(packed)[f"layer_{i}"]["w"]["step"] for i in range(3)] == [1, 0, 1]
 
 
-def test_states_packed_for_other_groups_are_refused_until_packed_again():
-    packed = (first := nfopt.Adam(PARAMS, 0.1)).pack(first.states())
-    other = nfopt.Adam(PARAMS, 0.1, groups=[{"match": "layer_0/*", "lr": 0.2}])
-    with pytest.raises(ValueError, match="packed by an optimizer with other groups"):
-        other.step(PARAMS, PARAMS, packed)
-    close(other.unpack(other.pack(packed)), other.states())
+def test_an_optimizer_with_other_groups_takes_them_and_one_with_other_params_does_not():
+    states = with_unequal_counts(first := nfopt.Adam(PARAMS, 0.1))
+    other = nfopt.Adam(PARAMS, 0.1, groups=[{"match": "layer_1/*", "lr": 0.2}])
+    close(other.step(PARAMS, PARAMS, first.pack(states))[0], other.step(PARAMS, PARAMS, states)[0])
+    smaller = nfopt.Adam(arrays(0, layers=2), 0.1)
+    with pytest.raises(ValueError, match="Extra state at 'layer_2/"):
+        smaller.step(arrays(0, layers=2), arrays(0, layers=2), first.pack(states))
+    assert smaller.adopt(arrays(0, layers=2), first.pack(states))["layer_1"]["b"]["step"] == 5
 
 
 @pytest.mark.skipif(jax.device_count() < 2, reason="needs 2 devices")
-def test_the_holder_pmap_and_checkpoints(tmp_path):
-    opt = nfopt.EMA(nfopt.Adam(PARAMS, 0.1), 0.9)
-    step = nfopt.make_train_step(
-        lambda params, rng, x: sum(jnp.sum((p - x.mean()) ** 2) for p in jax.tree.leaves(params)),
-        opt,
-        devices=2,
-    )
-    key, batch = jax.random.key(0), np.arange(4, dtype=np.float32)
-    usual, _ = step(step.init(key, PARAMS), batch)
-    packed, _ = step(step.init(key, PARAMS, opt_states=opt.pack(opt.states())), batch)
-    close(opt.unpack(packed.opt_states), usual.opt_states)
-    close(opt.pack(usual.opt_states), packed.opt_states)
-    close(step.eval_variables(packed), step.eval_variables(usual))
-    opt.plugin(packed.opt_states)
-    close(opt.gather(), step.gather(usual).opt_states)
+@pytest.mark.parametrize("way", ["jit", "pmap", "fsdp"])
+def test_a_train_step_packs_by_itself_and_gives_the_usual_form_back(way, tmp_path):
+    def loss(params, rng, x):
+        return sum(jnp.sum((p - x.mean()) ** 2) for p in jax.tree.leaves(params))
+
+    opt, mesh = nfopt.Adam(PARAMS, 0.1), jax.sharding.Mesh(jax.devices()[:2], ("data",))
+    on = {"jit": {}, "pmap": {"devices": 2}, "fsdp": {"mesh": mesh, "fsdp": True}}[way]
+    step, states = nfopt.make_train_step(loss, opt, **on), with_unequal_counts(opt)
+    batch = np.arange(4, dtype=np.float32)
+    state, _ = step(step.init(jax.random.key(0), PARAMS, opt_states=states), batch)
+    by_hand = (PARAMS, optax.adam(0.1).init(PARAMS))
+    assert len(jax.tree.leaves(state)) == len(jax.tree.leaves(by_hand)) + 3  # rng, step, counts
+    assert jax.tree.structure(step.abstract(PARAMS)) == jax.tree.structure(state)
+    expected = opt.step(PARAMS, jax.grad(loss)(PARAMS, None, batch), states)[1]
+    close(step.gather(state).opt_states, expected)
+    opt.plugin(state.opt_states)
+    close(opt.gather(), expected)
 
     with nfopt.Checkpoints(tmp_path, opt) as checkpoints:
-        checkpoints.save(packed)
-        close(checkpoints.restore().opt_states, opt.gather())
-        close(checkpoints.restore(usual).opt_states, usual.opt_states)
-        resumed = checkpoints.restore(packed)
-    close(step(resumed, batch)[0].opt_states, step(packed, batch)[0].opt_states)
-
-
-def test_a_step_on_a_mesh_says_that_it_takes_none():
-    opt = nfopt.Adam(PARAMS, 0.1)
-    mesh = jax.make_mesh((1,), ("data",), devices=jax.devices()[:1])
-    step = nfopt.make_train_step(lambda params, rng, x: x.sum(), opt, mesh=mesh)
-    with pytest.raises(ValueError, match="no packed states"):
-        step.init(jax.random.key(0), PARAMS, opt_states=opt.pack(opt.states()))
+        checkpoints.save(state)
+        close(checkpoints.restore().opt_states, expected)
+        resumed = checkpoints.restore(state)
+    unpacked = state._replace(opt_states=opt.unpack(state.opt_states))
+    close(*(step.gather(step(x, batch)[0]).opt_states for x in (resumed, unpacked)))
 
 
 def test_a_buffer_may_be_a_random_key():

@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 import nfopt
-from nfopt.engine.state_spec import without_stats
+from nfopt.engine.forms import as_stored
 from nfopt.hypers import declared
 from nfopt.rules.registry import RULES
 from nfopt.wrappers.base import WRAPPERS
@@ -104,7 +104,7 @@ def test_jit_traces_once_takes_donations_and_equals_eager(case):
 
     calls_per_update = case.config.get("accumulate", {"k": 1})["k"]
     for call, grads in enumerate(GRADIENTS):
-        donated = jax.tree.leaves((params, without_stats(states)))  # jit drops what is never read
+        donated = jax.tree.leaves((params, as_stored(states)))  # jit drops what is never read
         params, states = jitted(params, grads, states, call // calls_per_update)
         assert all(leaf.is_deleted() for leaf in donated)
     assert len(traces) == 1

@@ -110,9 +110,14 @@ def sam(params=PARAMS):
 
 
 @pytest.mark.parametrize("wrapper", [nfopt.ClipGlobalNorm, nfopt.Accumulate])
-def test_step_warns_of_a_wrapper_that_sam_would_bypass(wrapper):
-    with pytest.warns(UserWarning, match=f"{wrapper.__name__} is outside SAM"):
-        stepped(wrapper(sam(), 2), grad_fn=lambda _: GRADS)
+def test_a_wrapper_outside_sam_acts_on_the_second_gradient(wrapper):
+    def second(params):
+        return {"w": 100 * GRADS["w"]}
+
+    inside = nfopt.SAM(wrapper(nfopt.SGD(PARAMS, 0.1), 2))
+    expected = stepped(inside, grad_fn=second)
+    np.testing.assert_array_equal(stepped(wrapper(sam(), 2), grad_fn=second), expected)
+    assert np.linalg.norm(expected - PARAMS["w"]) <= 0.2 + 1e-6
 
 
 def test_skipping_outside_sam_sees_the_second_gradient():

@@ -44,19 +44,12 @@ def test_a_key_or_attribute_named_value_is_never_skipped():
             nfopt.SGD({"attn": node}, 0.1, groups=[{"match": "attn", "lr": 0.5}])
 
 
-def test_a_config_that_worked_around_the_suffix_still_does_the_same():
-    groups = [{"match": "*/scale", "lr": 2.0}, {"match": "*/scale/value", "lr": 4.0}]
-    opt = nfopt.SGD(PARAMS, 1.0, groups=groups, lr_scales={"*/scale": 0.5, "*/scale/value": 0.5})
-    assert [opt.get_opt_params(path, 0)["lr"] for path in ("plain/scale", BOXED)] == [1, 2]
+def test_a_regex_that_names_the_suffix_sees_the_whole_path_alone():
+    opt = nfopt.SGD(PARAMS, 1.0, groups=[{"regex": "(?!.*/scale/value).*", "frozen": True}])
+    assert (opt.get_opt_params(BOXED, 0)["lr"], opt.get_opt_params("plain/scale", 0)) == (1, {})
 
 
-def test_and_so_does_a_regex_that_excludes_it():
-    groups = [{"regex": "(?!.*/scale/value).*", "frozen": True}]
-    opt = nfopt.SGD(PARAMS, 1.0, groups=groups, lr_scales={"*/scale": 0.5, "*/scale/*": 0.5})
-    assert opt.get_opt_params(BOXED, 0)["lr"] == 0.5
-
-
-def test_otherwise_the_first_group_still_wins():
+def test_the_first_group_wins_with_or_without_the_suffix():
     groups = [{"match": "boxed/scale", "frozen": True}, {"match": "boxed/*", "lr": 1.0}]
     with pytest.raises(nfopt.NfoptError, match="the first group that fits wins"):
         nfopt.SGD(PARAMS, 0.1, groups=groups)

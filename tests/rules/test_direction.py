@@ -1,6 +1,4 @@
-"""A rule that defines `direction`, and rules of 0.1 that have their own use for that name."""
-
-import dataclasses
+"""A rule that defines `direction`, or `matrix_part`."""
 
 import chex
 import jax
@@ -10,7 +8,6 @@ import optax
 import pytest
 
 import nfopt
-from nfopt.rules.base import traits
 from nfopt.rules.registry import RULES
 from tests.support.cases import GRADIENTS, PARAMS, all_off, all_on
 
@@ -62,27 +59,54 @@ def test_update_wins_and_may_build_on_the_direction():
     assert one_step(Clamped, lr=0.25, weight_decay=1) == np.float32(0.6)
 
 
-def test_a_rule_of_0_1_keeps_its_own_field_or_method_of_that_name():
-    @dataclasses.dataclass(frozen=True)
-    class Field(nfopt.Rule):
-        direction: float
-        lr: float
+@pytest.mark.parametrize("name", ["direction", "rowwise"])
+def test_a_field_cannot_hide_a_member_of_rule(name):
+    rule = type("Own", (Lion,), {"__annotations__": {name: float}, name: 1.0})
+    with pytest.raises(nfopt.NfoptError, match=f"{name}.*Rename"):
+        one_step(rule, lr=0.5)
 
-        def update(self, param, grad, buffers, t):
-            return param + self.direction * self.lr * grad, {}
 
-    class Method(nfopt.Rule):
-        has_direction = couples_decay = reads_path = "the user's own"
+class Whiten(nfopt.Rule):
+    """Reads its rate, starts a buffer from the weights, and keeps one that is no matrix."""
 
-        def direction(self, grad):
-            return jnp.sign(grad)
+    lr: float
 
-        def update(self, param, grad, buffers, t):
-            return param - self.direction(grad), {}
+    def init(self, param):
+        return {"m": 0.5 * param, "gram": jnp.eye(param.shape[1])}
 
-    assert (one_step(Field, direction=-1, lr=0.5), one_step(Method)) == (-0.5, 0)
-    with pytest.raises(nfopt.NfoptError, match="needs a value for direction"):
-        one_step(Field, lr=0.5)
+    def buffer_axes(self, shape):
+        return {"gram": (None, None)}
+
+    def elementwise_part(self, grad, buffers):
+        return (m := 0.9 * buffers["m"] + grad), {"m": m}
+
+    def matrix_part(self, x, buffers, t):
+        gram = buffers["gram"] + self.lr * x.T @ x
+        return x @ jnp.linalg.inv(gram) / t, {"gram": gram}
+
+
+@pytest.mark.skipif(jax.device_count() < 4, reason="needs 4 devices")
+@pytest.mark.parametrize("where", ["one", "pmap", "fsdp"])
+def test_a_users_rule_for_matrices_is_shared_out_over_the_devices(where):
+    rng = np.random.default_rng(0)
+    w, g = (rng.normal(size=(6, 4, 4)).astype(np.float32) for _ in range(2))
+    scales = np.linspace(0.5, 1, 6).astype(np.float32)
+    config = {"opt": Whiten, "lr": 0.1, "layouts": {"*": "sio"}, "lr_scales": {"*": scales}}
+    mesh = jax.sharding.Mesh(jax.devices()[:4], ("data",))
+    on = {"one": {}, "pmap": {"devices": 4}, "fsdp": {"mesh": mesh, "fsdp": True}}[where]
+    step = nfopt.make_train_step(
+        lambda p, rng, x: jnp.sum(p * g), nfopt.from_config(w, config), **on
+    )
+    state, batch = step.init(jax.random.key(0), w), np.ones(4)
+    # Each device has 2 of the 8 matrices that the stack is padded to.
+    assert ("tensor<2x4x4xf32>" in step.lower(state, batch).as_text()) == (where != "one")
+    m, gram, lr = 0.5 * w, np.eye(4), 0.1 * scales[:, None, None]
+    for t in (1, 2):
+        state, _ = step(state, batch)
+        m = 0.9 * m + g
+        gram = gram + lr * m.mT @ m
+        w = w - lr * m @ np.linalg.inv(gram) / t
+    np.testing.assert_allclose(step.gather(state).params, w, atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -114,7 +138,7 @@ def bound(config):
 def test_built_in_rules_have_a_direction_where_they_have_that_form():
     rates_in_momentum = {"RMSProp", "LARS", "Adafactor"}
     for name in RULES.keys() - {"Fromage", "ScheduleFreeAdamW"} - rates_in_momentum:
-        assert traits(RULES[name]).has_direction(bound(all_on(name))), name
+        assert bound(all_on(name)).has_direction(), name
     for name in rates_in_momentum:
         assert bound(all_off(name)).has_direction()
         assert not bound(all_on(name)).has_direction()
@@ -122,12 +146,10 @@ def test_built_in_rules_have_a_direction_where_they_have_that_form():
 
 @pytest.mark.parametrize("name", RULES)
 def test_a_built_in_rules_buffers_have_the_axes_that_it_declares(name):
-    rule, shape = bound(all_on(name)), (2, 3, 5)
-    declared = traits(RULES[name]).buffer_axes(rule, shape)
+    rule, shape = bound(all_on(name)), (3, 5)
+    declared = rule.buffer_axes(shape)
     for buffer, x in jax.eval_shape(rule.init, jnp.ones(shape)).items():
-        for axis, length in zip(
-            declared.get(buffer, (0, 1, 2)[: x.ndim and 3]), x.shape, strict=True
-        ):
+        for axis, length in zip(declared.get(buffer, (0, 1)[: x.ndim]), x.shape, strict=True):
             assert axis is None or shape[axis] == length
 
 

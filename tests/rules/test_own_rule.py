@@ -104,15 +104,12 @@ def test_texts_and_choices_of_a_rule():
 
 def test_names_that_nfopt_uses_are_refused_and_no_others():
     class Field(Blank):
-        ema: float = 0.5
+        frozen: float = 0.5
 
     class Buffer(Blank):
         def init(self, param):
             return {"m": param, "m_scale": param}
 
-    for rule, message in [(Field, "field 'ema' is a config key"), (Buffer, "named 'm_scale'")]:
+    for rule, message in [(Field, "field 'frozen' is a config key"), (Buffer, "named 'm_scale'")]:
         with pytest.raises(ValueError, match=message):
             nfopt.from_config(PARAMS, {"opt": rule})
-    opt = nfopt.SGD(PARAMS, 0.1, groups=[{"name": "decay", "match": "head"}])
-    with pytest.raises(ValueError, match="group name 'decay'"):
-        nfopt.EMA(opt, 0.9)

@@ -1,7 +1,5 @@
 """State in bfloat16 and int8, and small updates to 16-bit parameters."""
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -177,35 +175,26 @@ def test_errors(settings, message):
         nfopt.from_config(normal((4, 3)), {"opt": "Adam", "lr": 0.1, **settings})
 
 
-@dataclasses.dataclass(frozen=True)
-class KeepsACopy(nfopt.Rule):
-    lr: float
-
-    def init(self, param):
-        return {"copy": jnp.zeros_like(param)}
-
-    def update(self, param, grad, buffers, t):
-        moved = param - self.lr * grad
-        return 0.5 * moved, {"copy": moved}
-
-
+@pytest.mark.parametrize("platform", ["cuda", "default"])
 @pytest.mark.parametrize("state_dtype", NARROW)
-def test_a_rule_reads_its_averages_as_stored_and_all_else_exactly(state_dtype):
+@pytest.mark.parametrize("rule", ["Adam", "Muon"])
+def test_the_first_step_is_float32s_on_every_platform(rule, state_dtype, platform, forms):
     start, grad = normal((2, 4, 300))
-    opt = nfopt.SGD({"t": start}, 1, momentum=0.9, state_dtype=state_dtype)
-    got, states = run(opt, start, [grad])
-    entry = states["t"]
-    m = Int8("momentum", True).decode(entry) if state_dtype == "int8" else entry["momentum"]
-    np.testing.assert_array_equal(got, start - np.float32(m))
-    np.testing.assert_allclose(np.float32(m), grad, rtol=1 / 8, atol=1e-4)
-
-    config = {"opt": KeepsACopy, "lr": 1, "state_dtype": state_dtype}
-    got, _ = run(nfopt.from_config({"t": start}, config), start, [grad])
-    np.testing.assert_array_equal(got, 0.5 * (start - grad))
+    config = {"opt": rule, "lr": 1}
+    expected, _ = run(nfopt.from_config({"t": start}, config), start, [grad])
+    with forms(platform):
+        opt = nfopt.from_config({"t": start}, config | {"state_dtype": state_dtype})
+        got, _ = run(opt, start, [grad])
+    np.testing.assert_allclose(got, expected, atol=1e-6)
 
 
 def test_a_weight_that_is_its_own_running_buffer_is_not_rounded():
-    class Remembers(KeepsACopy):
+    class Remembers(nfopt.Rule):
+        lr: float
+
+        def init(self, param):
+            return {"copy": jnp.zeros_like(param)}
+
         def update(self, param, grad, buffers, t):
             moved = param - self.lr * grad + 0 * buffers["copy"]
             return moved, {"copy": moved}

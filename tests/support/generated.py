@@ -12,7 +12,7 @@ from dataclasses import MISSING, fields
 import nfopt
 from nfopt.hypers import declared
 from nfopt.optimizers.constructors import RULE_CLASSES, WRAPPER_CLASSES
-from nfopt.plan.parts import ENGINE_KEYS, OPTIONS
+from nfopt.plan.group import ENGINE_KEYS, OPTIONS
 from nfopt.schedules import SCHEDULES
 from tests.support import public_api
 from tests.support.paths import ROOT

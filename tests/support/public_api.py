@@ -9,7 +9,7 @@ import nfopt
 from nfopt.cli.main import _parser
 from nfopt.hypers import declared
 from nfopt.plan.build import GROUP_KEYS, TOP_KEYS
-from nfopt.plan.parts import ENGINE_KEYS
+from nfopt.plan.group import ENGINE_KEYS
 from nfopt.rules.registry import RULES
 from nfopt.storage.precision import DTYPES, ROUNDINGS
 from nfopt.storage.sketch import Sketch

@@ -38,7 +38,8 @@ class Loop:
     def step(self, grads, grad_fn=None, weight=1):
         self.grad_fn, self.weight = grad_fn, weight
         stack = self.update
-        for key, hypers in reversed(self.wrappers.items()):
+        # SAM acts first wherever it is: the others see the gradient that is stepped with.
+        for key, hypers in sorted(reversed(self.wrappers.items()), key=lambda x: x[0] == "sam"):
             stack = functools.partial(getattr(self, key), inner=stack, **hypers)
         with np.errstate(invalid="ignore"):
             stack(self.trained(grads))

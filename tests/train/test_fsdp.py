@@ -153,9 +153,8 @@ def test_on_one_device_offloaded_states_stay_on_the_host_whatever_makes_them():
     made = [fresh, step.place(fresh), step(given, BATCHES[0])[0]]
     stepped = [f(PARAMS, PARAMS, fresh.opt_states)[1] for f in (opt.step, jax.jit(opt.step))]
     for states in [x.opt_states for x in made] + stepped:
-        assert {x.sharding.memory_kind for x in jax.tree.leaves(states) if x.ndim} == {
-            "pinned_host"
-        }
+        buffers = [x for x in jax.tree.leaves(opt.unpack(states)) if x.ndim]
+        assert {x.sharding.memory_kind for x in buffers} == {"pinned_host"}
 
 
 def test_sparse_tables_and_bfloat16():

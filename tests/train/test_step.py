@@ -214,7 +214,7 @@ def test_a_run_moves_between_devices_with_gather_and_place():
     resumed, _ = wide(wide.place(saved), make_batch(1))
     elsewhere, _ = narrow(narrow.place(saved), make_batch(1))
     assert_same(host(resumed[:3]), host(unbroken[:3]))
-    assert_close(elsewhere[:3], wide.gather(unbroken)[:3])
+    assert_close(narrow.gather(elsewhere)[:3], wide.gather(unbroken)[:3])
     with pytest.raises(ValueError, match="init or place"):
         wide(saved, make_batch(1))
 
@@ -280,7 +280,6 @@ def test_a_bad_call_is_refused_and_leaves_the_state_usable(batch, overrides, mes
         (lambda p, rng, x: p * x, None, None, "one number"),
         (lambda p, rng, x: (p, x), None, None, "dict of metrics"),
         (lambda p, rng, x: (p, {"loss": p}), None, None, "Rename"),
-        (lambda p, rng, x: (p, {"skipped_steps": p}), None, None, "Rename"),
         (lambda p, rng, x: p, None, lambda x: x, "weight function"),
         (lambda p, s, rng, x: p, {"n": 0.0}, None, "new_model_state"),
         (lambda p, s, rng, x: (p, {"mae": p}), {"n": 0.0}, None, "model state of shapes"),

@@ -82,7 +82,6 @@ def gradients(params, target, without):
 
 
 @pytest.mark.usefixtures("x64")
-@pytest.mark.filterwarnings("ignore:.* is outside SAM")
 @pytest.mark.parametrize(
     ("seed", "platform"),
     [*((seed, "default") for seed in range(STACKS)), *((seed, "cuda") for seed in range(5))],

@@ -1,12 +1,13 @@
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
-import jax
 import jax.numpy as jnp
 
 from nfopt.backend.measuring import one_after
 from nfopt.wrappers.base import Inner, StepContext, Wrapper, register
-from nfopt.wrappers.data import StepData
-from nfopt.wrappers.norms import measured, noted, param_norms, scaled
+from nfopt.wrappers.data import Numbers, Observed, StepData
+from nfopt.wrappers.norms import scaled, with_squares
+from nfopt.wrappers.stats.table import Entry, Table, note
 
 
 @register
@@ -34,23 +35,30 @@ class Stats(Wrapper):
 
     key = "stats"
     order = 45
-    follows_updates = True
+    follows_updates = observes = True
+
+    def observer(self, params: Mapping[str, Observed], stack: Sequence[type[Wrapper]]) -> Table:
+        entries = {path: Entry.of(path, x, self.by == "path") for path, x in params.items()}
+        return Table(entries, any(x.clips for x in stack), any(x.writes_weights for x in stack))
 
     def update(self, data: StepData, inner: Inner, context: StepContext) -> StepData:
-        table, gate = data.table, data.gate
-        assert table is not None
-        if not table.clips_norm:  # which notes the norm that it gets
-            data, squares = measured(data)
-            data, one = noted(data, gate, grad_norm=squares.each()), one_after(squares)
+        table, gate = data.observer, data.gate
+        assert isinstance(table, Table)
+        if data.clipping:
+            squares, factor = data.clipping
+            data = note(data, gate, grad_norm=squares.each(), clip_factor=factor)
+        else:
+            data, squares = with_squares(data)
+            data, one = note(data, gate, grad_norm=squares.each()), one_after(squares)
             # Not under AGC, which reads a gradient twice: XLA would store the product.
-            waiting = (path for path in data.grads if not table.entries[path].clips_units)
+            waiting = (path for path in data.grads if not table.entries[path].flags)
             data = data.replace(grads=data.grads | {p: scaled(data.grads[p], one) for p in waiting})
         data = inner(data)
 
-        def found(name: str) -> dict[str, jax.Array]:
+        def found(name: str) -> Numbers:
             return {path: own[name] for path, own in data.measures.items() if name in own}
 
-        counts = {x: table.column(found(x)) for x in ("clipped", "units") if table.clips_units}
-        new = noted(data, gate, update_norm=jnp.sqrt(table.column(found("moved"))), **counts)
-        sizes = param_norms(data, {} if table.moves_weights else found("size"))
-        return noted(new, None, param_norm=sizes).replace(measures={})
+        counts = {name: table.column(found(name)) for name in table.counts}
+        new = note(data, gate, update_norm=jnp.sqrt(table.column(found("moved"))), **counts)
+        sizes = table.param_norms(data, {} if table.has_later_moves else found("size"))
+        return note(new, None, param_norm=sizes)

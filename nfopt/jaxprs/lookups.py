@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.lax import GatherScatterMode
 
 from nfopt.arrays.sparse import PADDING
+from nfopt.jaxprs.walk import Equation
 
 
 class Lookup(NamedTuple):
@@ -15,7 +16,9 @@ class Lookup(NamedTuple):
     lay_out: Callable[[jax.Array], jax.Array]  # from one row for each id to the result's layout
 
 
-def find_lookup(eqn: Any, shape: tuple[int, ...], indices: Sequence[jax.Array]) -> Lookup | None:
+def find_lookup(
+    eqn: Equation, shape: tuple[int, ...], indices: Sequence[jax.Array]
+) -> Lookup | None:
     """The lookup that `eqn` makes in its first operand, a table of that shape, if it is one."""
     name, params = eqn.primitive.name, eqn.params
     out_shape: tuple[int, ...] = eqn.outvars[0].aval.shape if eqn.outvars else ()

@@ -15,9 +15,10 @@ from nfopt.arrays import varying
 from nfopt.arrays.boxes import unboxed_paths
 from nfopt.arrays.sparse import SparseGrad, psum
 from nfopt.arrays.trees import Flat, PyTree, is_trainable
-from nfopt.autodiff.rewrite import BySite, DenseUseError, Rewriter, Table
 from nfopt.errors import NfoptError
 from nfopt.hypers import Hyper
+from nfopt.jaxprs.tables import BySite, DenseUseError, Rewriter, Table
+from nfopt.jaxprs.trace import Trace
 from nfopt.plan.selectors import matching
 
 Arrays = dict[str, Any]
@@ -90,16 +91,14 @@ def differentiate(
     """`jax.value_and_grad(loss, has_aux=True)(arrays)`, with sparse gradients for `tables`."""
     if not tables:
         return jax.value_and_grad(loss, has_aux=True)(arrays)
-    jaxpr, out_shapes = jax.make_jaxpr(loss, return_shape=True)(arrays)
+    trace = Trace(loss, arrays)
 
     def evaluate(inputs: Arrays, nudges: BySite) -> tuple[Any, tuple[Any, BySite]]:
         # Lookups read `arrays`: constant for this gradient, but not for one taken around it.
-        rewriter = Rewriter(arrays, watched=inputs)
+        rewriter = Rewriter(arrays, inputs, nudges)
         args = [Table(path) if path in tables else inputs[path] for path in sorted(arrays)]
-        outputs, ids = rewriter.run(jaxpr, args, nudges)
-        outputs = rewriter.dense(outputs, "being returned")
-        value, aux = jax.tree.unflatten(jax.tree.structure(out_shapes), outputs)
-        return value, (aux, ids)
+        value, aux = trace.as_results(rewriter.dense(trace.walk(rewriter, args), "being returned"))
+        return value, (aux, rewriter.ids)
 
     def rows_read(arrays: Arrays) -> BySite:
         _, (_, ids) = evaluate(arrays, {})
@@ -126,12 +125,7 @@ def differentiate(
 
 def _reached(function: Callable[..., Any], *args: PyTree) -> PyTree:
     """For each array in `args`, whether the gradient of `function` can reach it."""
-    # Imported here, so that a JAX that moves it breaks this feature and not the whole library.
-    from jax.interpreters.partial_eval import dce_jaxpr
-
-    traced = jax.make_jaxpr(lambda tangents: jax.jvp(function, args, tangents)[1])(args)
-    _, used = dce_jaxpr(traced.jaxpr, [True] * len(traced.out_avals))
-    return jax.tree.unflatten(jax.tree.structure(args), used)
+    return Trace(lambda *tangents: jax.jvp(function, args, tangents)[1], *args).used_arguments()
 
 
 def _flat(ids: jax.Array, rows: jax.Array, table: jax.Array) -> SparseGrad:

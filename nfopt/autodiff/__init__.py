@@ -1,1 +1,0 @@
-"""Sparse gradients from an unmodified model. `grad` explains the method."""

@@ -1,0 +1,1 @@
+"""Reading and rewriting traced functions. All that is here goes through `walk.Walker`."""

@@ -1,0 +1,202 @@
+"""What a trained parameter is: the meaning of its axes, its store, and how its state starts."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from nfopt.arrays.dtypes import maths_dtype, widen
+from nfopt.arrays.layouts import Layout, is_vector
+from nfopt.arrays.shardings import guess_axes
+from nfopt.arrays.trees import PyTree
+from nfopt.errors import NfoptError, located
+from nfopt.hypers import Hypers
+from nfopt.jaxprs.trace import Trace
+from nfopt.modifiers.hyperball import RADIUS, UNKNOWN
+from nfopt.plan.group import Group, in_group
+from nfopt.plan.layers import Layers, view_layers
+from nfopt.rules.base import Buffers
+from nfopt.storage.hashing import seed_of
+from nfopt.storage.precision import COMPENSATION, SCALE, Format
+from nfopt.storage.sketch_store import ERROR, EXACT, SketchStore, choose_kinds
+from nfopt.storage.store import Store
+from nfopt.wrappers.data import ParamState
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, eq=False)
+class Leaf:
+    """One trained parameter.
+
+    Parameters that differ only in `scale` and `seed` are *twins*, and share the other fields.
+
+    Attributes:
+        layout: As it was given, or else as the rule reads the shape. `None` is the array as stored.
+        layers: How the rule sees the arrays, which is as they are if the layout changes nothing.
+        init_buffers: From the weights to the rule's first buffers, on the stored axes.
+        starts_from_weights: Whether those depend on the values of the weights.
+        declared_axes: For the buffers whose axes the rule or the layout tells, the parameter's.
+        scale: The factor on the rate from `lr_scales`: `None`, a number, or one for each layer.
+        seed: For stochastic rounding.
+    """
+
+    group: Group
+    layout: Layout | None
+    layers: Layers
+    store: Store
+    init_buffers: Callable[[Array], Buffers]
+    starts_from_weights: bool
+    declared_axes: Mapping[str, PyTree]
+    scale: Any = None
+    seed: Any = None
+
+    def init(self, param: Array) -> ParamState:
+        """Its state before the first update, without the wrappers' buffers."""
+        weights = widen(param)
+        buffers = self.init_buffers(weights)
+        if COMPENSATION in self.store.formats:
+            buffers[COMPENSATION] = jnp.zeros_like(weights)
+        if self.group.modifiers.hyperball:
+            stack = self.layout.lengths("s", param.shape) if self.layout else ()
+            buffers[RADIUS] = jnp.full(stack, UNKNOWN, weights.dtype)
+        return {"step": jnp.zeros((), jnp.int32), **self.store.init(buffers)}
+
+    def axes(self, shape: tuple[int, ...], state: ParamState) -> dict[str, PyTree]:
+        """For each array of the state of a parameter of that shape, which of its axes that has."""
+        axes = jax.tree.map(lambda x: guess_axes(x.shape, shape), state) | dict(self.declared_axes)
+        for name in filter(lambda name: name + SCALE in state, list(axes)):
+            # An int8 buffer's scales have its axes, unless its blocks span several.
+            ndim = state[name + SCALE].ndim
+            own = axes[name] if ndim == state[name].ndim else (*axes[name], None)[:1]
+            axes[name + SCALE] = (*own, None)[:ndim]
+        return axes
+
+    def unit_flags(self, hypers: Hypers, weights: Array, grad: Array) -> Mapping[str, Array]:
+        """The rule's, for each layer. They have the stack's axes first."""
+        function, layout = (
+            self.group.make_rule(hypers, weights.dtype).unit_flags,
+            self.layers.layout,
+        )
+        for _ in layout.axes("s") if layout else ():
+            function = jax.vmap(function)
+        arrays = weights, grad.astype(weights.dtype)
+        return function(*(map(layout.to_layers, arrays) if layout else arrays))
+
+    def rule_buffers(self, buffers: Buffers) -> Buffers:
+        """Loaded buffers, without those of the modifiers."""
+        others = (RADIUS,) if self.group.modifiers.hyperball else ()
+        return {name: x for name, x in buffers.items() if name not in others}
+
+    def spread(self, by_layer: Any) -> Any:
+        """A number, or one for each layer, in a shape that broadcasts against the parameter."""
+        return self.layout.spread(by_layer) if self.layout and np.ndim(by_layer) else by_layer
+
+
+def jit_for_twins(function: Callable[..., T]) -> Callable[..., T]:
+    """`function(leaf, static, *arrays)` under jit, so that it is traced once for twins."""
+    twins: dict[int, Leaf] = {}
+
+    @jax.jit(static_argnums=(0, 1))
+    def traced(store: int, static: Hashable, scale: Any, seed: Any, *arrays: PyTree) -> T:
+        return function(dataclasses.replace(twins[store], scale=scale, seed=seed), static, *arrays)
+
+    def call(leaf: Leaf, static: Hashable, *arrays: PyTree) -> T:
+        twins[id(leaf.store)] = leaf  # By its id, as JAX's caches would keep the leaf itself alive.
+        return traced(id(leaf.store), static, leaf.scale, leaf.seed, *arrays)
+
+    return call
+
+
+def resolve(
+    group: Group, params: Mapping[str, jax.ShapeDtypeStruct], scales: Mapping[str, Any]
+) -> dict[str, Leaf]:
+    """The leaves of a trained group, by path."""
+    twins: dict[Any, Leaf] = {}
+    leaves = {}
+    for path in group.paths:
+        kind = path if group.cls.reads_path else (params[path], group.layouts.get(path))
+        if kind not in twins:
+            with in_group(group, path):
+                twins[kind] = _resolve(group, path, params[path])
+        leaves[path] = dataclasses.replace(twins[kind], scale=scales.get(path), seed=seed_of(path))
+    return leaves
+
+
+def _resolve(group: Group, path: str, param: jax.ShapeDtypeStruct) -> Leaf:
+    weights = jax.ShapeDtypeStruct(param.shape, maths_dtype(param))
+    rule = group.make_rule(group.values(0, {}), weights.dtype)
+    layout = group.layouts.get(path) or rule.default_layout(param.shape)
+    init_layer = functools.partial(_init_layer, group, path)
+    layers, declared = view_layers(rule, layout, weights, init_layer)
+    init_buffers = functools.partial(layers.init, init_layer)
+    start = Trace(init_buffers, weights)
+    starts_from_weights = any(jax.tree.leaves(start.dependent_results()))
+    group.modifiers.check(rule, start.shapes)
+    declared = {name: axes for name, axes in declared.items() if name in start.shapes}
+    if group.modifiers.hyperball:
+        _check_hyperball(param.shape, layout, start.shapes)
+        declared[RADIUS] = layout.axes("s") if layout else ()
+    if group.sketch and starts_from_weights:
+        with located("sketch", "sketch"):
+            raise NfoptError("Buffers that start from the parameter's values cannot be sketched.")
+    store = _store(group, param, start.shapes, init_buffers)
+    return Leaf(group, layout, layers, store, init_buffers, starts_from_weights, declared)
+
+
+def _init_layer(group: Group, path: str, layer: Array) -> Buffers:
+    rule, name = group.make_rule(group.values(0, {}), layer.dtype), group.cls.__name__
+    buffers = rule.init_at(path, layer, group.hypers)
+    if not isinstance(buffers, Mapping):
+        raise NfoptError(f"{name}.init must return a dict of buffers, got {buffers!r}.")
+    derived = {f"{x}{end}" for x in (*buffers, COMPENSATION) for end in (SCALE, EXACT, ERROR)}
+    for taken in buffers.keys() & {"step", COMPENSATION, *derived}:
+        raise NfoptError(
+            f"{name}.init returns a buffer named {taken!r}, which nfopt keeps for its own use. "
+            "Rename it."
+        )
+    return jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), dict(buffers))
+
+
+def _check_hyperball(shape: tuple[int, ...], layout: Layout | None, buffers: Buffers) -> None:
+    if is_vector(shape, layout):
+        raise NfoptError(
+            f"hyperball is for matrices, and this has shape {shape}. Add a group "
+            "before this one: {kind: vector, hyperball: false}."
+        )
+    if RADIUS in buffers:
+        raise NfoptError(f"hyperball keeps a buffer {RADIUS!r}, as the rule does. Rename that.")
+
+
+def _store(
+    group: Group,
+    param: jax.ShapeDtypeStruct,
+    buffers: Buffers,
+    init_buffers: Callable[[Array], Buffers],
+) -> Store:
+    rule, precision, dtype = group.cls, group.precision, maths_dtype(param)
+    if precision.compensates(param):
+        buffers = {**buffers, COMPENSATION: param.update(dtype=dtype)}
+    formats = precision.formats(buffers, rule.non_negative, rule.full_precision)
+    exact = {RADIUS: Format(RADIUS, signed=True)} if group.modifiers.hyperball else {}
+    if group.sketch is None:
+        return Store(formats | exact, precision.rounding)
+    with located("sketch", "sketch"):
+        if param.ndim == 0:
+            raise NfoptError("A scalar has no rows. Sketch a group of tables only.")
+        first_row = functools.partial(_first_row, init_buffers, param.update(dtype=dtype))
+        kinds = choose_kinds(group.sketch, jax.eval_shape(first_row), rule.non_negative)
+        formats = {name: form for name, form in formats.items() if name not in kinds}
+        if not formats and "state_dtype" in precision.changes():
+            raise NfoptError("A sketch is float32. Set state_dtype: float32 in this group.")
+    return SketchStore(formats | exact, precision.rounding, group.sketch, kinds, first_row)
+
+
+def _first_row(init_buffers: Callable[[Array], Buffers], table: jax.ShapeDtypeStruct) -> Buffers:
+    return init_buffers(jnp.zeros((1, *table.shape[1:]), table.dtype))
