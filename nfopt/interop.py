@@ -10,7 +10,7 @@ import numpy as np
 
 from nfopt.arrays import boxes
 from nfopt.arrays.trees import Flat, PyTree, is_array
-from nfopt.engine.forms import States
+from nfopt.engine.packing import States
 from nfopt.engine.state_spec import StateSpec
 from nfopt.errors import NfoptError
 from nfopt.optimizers.base import Optimizer

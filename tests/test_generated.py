@@ -10,6 +10,5 @@ from tests.support.paths import ROOT
 def test_it_is_current(name):
     found = (ROOT / name).read_text("utf-8")
     assert found.splitlines() == FILES[name](found).splitlines(), (
-        "Run `uv run -m tests.support.generated`. In api.txt, a line may only gain optional "
-        "arguments."
+        "Run `uv run -m tests.support.generated`."
     )

@@ -11,7 +11,7 @@ from nfopt.arrays import boxes, devices
 from nfopt.arrays.trees import RESERVED, Flat, PyTree, key_name
 from nfopt.compat.torch_states import NO_COUNT
 from nfopt.engine import adoption
-from nfopt.engine.forms import States
+from nfopt.engine.packing import States
 from nfopt.engine.state_spec import StateSpec
 from nfopt.errors import our_names, some
 from nfopt.plan.plan import Plan

@@ -14,7 +14,8 @@ import numpy as np
 from nfopt.arrays.trees import is_array, nest
 from nfopt.compat.nfnets_states import upgrade_states
 from nfopt.engine import adoption
-from nfopt.engine.forms import States, device_axis
+from nfopt.engine.forms import device_axis
+from nfopt.engine.packing import States
 from nfopt.engine.state_spec import StateSpec
 from nfopt.errors import NfoptError, some
 from nfopt.plan.plan import Plan

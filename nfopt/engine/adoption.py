@@ -13,8 +13,9 @@ from jax.sharding import NamedSharding, PartitionSpec
 from nfopt.arrays import checksums, devices, offload, shardings
 from nfopt.arrays.trees import RESERVED, Flat, PyTree
 from nfopt.engine import group_rules
-from nfopt.engine.forms import States, device_axis
+from nfopt.engine.forms import device_axis
 from nfopt.engine.fresh import make_states
+from nfopt.engine.packing import States
 from nfopt.engine.state_shardings import shardings_by_path
 from nfopt.engine.state_spec import StateSpec, wrapper_buffers
 from nfopt.errors import NfoptError, some

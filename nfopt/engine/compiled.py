@@ -19,8 +19,8 @@ from nfopt.arrays.sparse import Grad
 from nfopt.arrays.trees import RESERVED, Flat, PyTree
 from nfopt.backend.branches import Gate
 from nfopt.backend.placement import constrain, fetch_after
-from nfopt.engine import forms
-from nfopt.engine.forms import States
+from nfopt.engine import forms, packing
+from nfopt.engine.packing import States
 from nfopt.engine.placement import Placement, find_specs
 from nfopt.engine.stack import Job, StepArguments, Wrappers
 from nfopt.engine.state_spec import StateSpec
@@ -135,7 +135,9 @@ class CompiledStep:
         meshes = {getattr(x, "mesh", None) for x in built.values()}
         mesh: Any = meshes.pop() if len(meshes) == 1 else None
         is_as_built = mesh is not None and mesh.abstract_mesh == jax.typeof(first).sharding.mesh
-        specs = program.placement.specs or find_specs(plan, params, self.spec.split(states)[0])
+        specs = program.placement.specs or find_specs(
+            plan, params, self.spec.split(packing.without_scalars(states))[0]
+        )
         if not specs and is_as_built:  # Under jit, arrays on Auto axes do not tell their shardings.
             specs = find_specs(plan, built, self.spec.split(self.spec.shardings(built))[0])
         program = program._replace(placement=dataclasses.replace(program.placement, specs=specs))
@@ -220,22 +222,24 @@ def _results(program: _Program, inputs: Inputs) -> tuple[Params, States]:
 
 def _enter(spec: StateSpec, program: _Program, inputs: Inputs, arguments: StepArguments) -> PyTree:
     """What is compiled. It hides the states' outer form, Explicit axes and host memory."""
-    places, old = forms.packed_places(inputs.states), _results(program, inputs)
+    how = packing.packing_of(inputs.states) if program.returns_states else None
+    given = inputs._replace(states=packing.unpack(inputs.states))
 
     def on_one_device(inputs: Inputs, arguments: StepArguments) -> tuple[Params, States]:
-        param_states, shared = spec.split(forms.unpack(inputs.states))
+        param_states, shared = spec.split(inputs.states)
         data = StepData(inputs.params, param_states, shared, dict(inputs.grads), inputs.gate)
         arguments = arguments._replace(itr=shared["count"]) if arguments.itr is None else arguments
         data = program.task(Job(spec.plan, program.placement, program.wrappers, arguments), data)
         if not program.returns_states:
             return data.params, {}
         states = {p: _keep_whole(spec, p, x, param_states[p]) for p, x in data.param_states.items()}
-        return data.params, forms.pack(spec.join(states, data.shared), places)
+        return data.params, spec.join(states, data.shared)
 
     function = jax.vmap(on_one_device) if forms.device_axis(inputs.states) else on_one_device
-    inputs = _fetch(spec, inputs)
+    inputs = _fetch(spec, given)
     with shardings.on_auto_axes(function, _results(program, inputs), (inputs, arguments)) as call:
-        return offload.send_back(call(inputs, arguments), old)
+        params, states = offload.send_back(call(inputs, arguments), _results(program, given))
+    return params, packing.pack(states, how)
 
 
 def _fetch(spec: StateSpec, inputs: Inputs) -> Inputs:

@@ -14,7 +14,7 @@ from nfopt.arrays.shardings import Axes
 from nfopt.arrays.trees import RESERVED, PyTree
 from nfopt.backend.placement import shard_like
 from nfopt.engine import group_rules
-from nfopt.engine.forms import States
+from nfopt.engine.packing import States
 from nfopt.engine.state_shardings import shardings_by_path
 from nfopt.engine.state_spec import StateSpec, fresh_shared, fresh_state
 from nfopt.plan.group import Group

@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 from nfopt.arrays.dtypes import widen, widest
 from nfopt.arrays.trees import RESERVED, Flat, PyTree, lookup, map_floats, nest
 from nfopt.engine import forms, group_rules
-from nfopt.engine.forms import States
+from nfopt.engine.packing import Packed, Packing, States, pack, unpack
 from nfopt.engine.state_shardings import Placer
 from nfopt.errors import NfoptError, some
 from nfopt.jaxprs.trace import Trace
@@ -98,17 +98,24 @@ class StateSpec:
         return twin
 
     @functools.cached_property
-    def places(self) -> forms.Places:
-        """Those of the scalars that packed states keep in vectors."""
-        places: dict[str, list[tuple[str, ...]]] = {}
+    def _packing(self) -> Packing:
         dtypes: dict[str, Any] = {}
-        for path in sorted(self.starts, key=self.plan.model.keys.__getitem__):
-            for name, x in self.starts[path].shapes.items():
-                # A scalar parameter's buffers are not the numbers that every parameter has.
-                is_number = name == "step" or (self.plan.trained[path].ndim and _is_number(x))
-                if is_number and dtypes.setdefault(name, x.dtype) == x.dtype:
-                    places.setdefault(name, []).append(self.plan.model.keys[path])
-        return places
+
+        def vector_for(path: str, name: str, x: PyTree) -> PyTree:
+            # A scalar parameter's buffers are not the numbers that every parameter has.
+            is_number = name == "step" or (self.plan.trained[path].ndim and _is_number(x))
+            fits = is_number and dtypes.setdefault(name, x.dtype) == x.dtype
+            return name if fits else jax.tree.map(lambda _: "", x)
+
+        names = self.join(
+            {
+                p: {n: vector_for(p, n, x) for n, x in own.items()}
+                for p, own in self.param_states.items()
+            },
+            {},
+        )
+        del names[RESERVED]
+        return Packing(jax.tree.structure(names), tuple(x or None for x in jax.tree.leaves(names)))
 
     @functools.cached_property
     def _packed_shapes(self) -> _Shapes:
@@ -116,7 +123,7 @@ class StateSpec:
 
     def pack(self, states: States) -> States:
         """The states, or their shapes or shardings, packed. They may be so already."""
-        return states if forms.is_packed(states) else forms.pack(states, self.places)
+        return states if isinstance(states, Packed) else pack(states, self._packing)
 
     def join(self, param_states: Mapping[str, ParamState], shared: ParamState) -> States:
         """States from their parts."""
@@ -141,10 +148,10 @@ class StateSpec:
     def accept(self, states: PyTree, lead: tuple[int, ...] = ()) -> States:
         """The states, `with_observed`. Raises unless they fit, under the leading axes `lead`."""
         states = self.with_observed(states)
-        is_packed = forms.is_packed(states)
+        is_packed = isinstance(states, Packed)
         if (self._packed_shapes if is_packed else self._shapes).fits(states, lead):
             return states
-        self._check(plain := forms.unpack(states), lead)
+        self._check(plain := unpack(states), lead)
         plain = self.join(*self.split(plain))  # They may be in other mappings than dicts.
         return self.pack(plain) if is_packed else plain
 
@@ -171,7 +178,7 @@ class StateSpec:
     def sketch_errors(self, states: States) -> dict[str, jax.Array]:
         errors = {}
         for group in (x for x in self.plan.active if x.sketch and x.sketch.track_error):
-            plain = forms.unpack(states)
+            plain = unpack(states)
             for path in group.paths:
                 for name, value in self.state_in(plain, path).items():
                     if name.endswith(ERROR):

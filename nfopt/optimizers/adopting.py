@@ -13,7 +13,7 @@ from nfopt.arrays.trees import RESERVED, Flat, PyTree
 from nfopt.compat import optax_states, torch_states
 from nfopt.engine import forms
 from nfopt.engine.adoption import Options, adopt_along
-from nfopt.engine.forms import States
+from nfopt.engine.packing import States
 from nfopt.engine.state_spec import StateSpec
 from nfopt.errors import NfoptError, brief, some
 from nfopt.hypers import Hyper

@@ -15,8 +15,8 @@ from nfopt.compat.nfnets_states import upgrade_states
 from nfopt.engine import forms, layout_checks, stack
 from nfopt.engine.compiled import CompiledStep, Inputs
 from nfopt.engine.describe import describe
-from nfopt.engine.forms import States
 from nfopt.engine.fresh import make_states
+from nfopt.engine.packing import States
 from nfopt.engine.state_shardings import param_shardings
 from nfopt.errors import NfoptError, brief, located, printable, suggest
 from nfopt.hypers import declared, scale_rate

@@ -8,10 +8,10 @@ import jax
 from nfopt.arrays import devices as device_axis
 from nfopt.arrays.trees import RESERVED
 from nfopt.compat.nfnets_states import upgrade_states
-from nfopt.engine import forms
+from nfopt.engine import forms, packing
 from nfopt.engine.compiled import CompiledStep
-from nfopt.engine.forms import States
 from nfopt.engine.fresh import make_states
+from nfopt.engine.packing import States
 from nfopt.errors import NfoptError
 from nfopt.plan.plan import Plan
 
@@ -66,7 +66,7 @@ class Holder:
 
     def gather(self) -> States:
         """The held states unpacked and without a device axis. The holder stays as it is."""
-        return forms.unpack(forms.first_replica(self.states(), self.states()))
+        return packing.unpack(forms.first_replica(self.states(), self.states()))
 
     def pack(self, states: States) -> States:
         """The same states in fewer arrays, which takes less of the host's time at each call.
@@ -79,7 +79,7 @@ class Holder:
 
     def unpack(self, states: States) -> States:
         """States in the usual form, whether or not they were packed."""
-        return checked_states(self, forms.unpack(states))
+        return checked_states(self, packing.unpack(states))
 
 
 def engine_of(opt: Holder) -> CompiledStep:

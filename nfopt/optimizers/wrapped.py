@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from nfopt.arrays.trees import Flat, PyTree
 from nfopt.engine import stack
 from nfopt.engine.compiled import CompiledStep
-from nfopt.engine.forms import States
+from nfopt.engine.packing import States
 from nfopt.errors import NfoptError, located
 from nfopt.optimizers.base import Optimizer
 from nfopt.optimizers.holder import engine_of

@@ -14,9 +14,9 @@ from nfopt.arrays.dtypes import cast_like
 from nfopt.arrays.trees import RESERVED, Flat, PyTree, map_floats
 from nfopt.backend.branches import Gate, both, detach_unless, run_if_likely, select
 from nfopt.backend.norms import is_finite
-from nfopt.engine import forms, stack
+from nfopt.engine import packing, stack
 from nfopt.engine.compiled import Inputs
-from nfopt.engine.forms import States
+from nfopt.engine.packing import States
 from nfopt.engine.placement import Placement
 from nfopt.engine.state_spec import StateSpec
 from nfopt.optimizers.base import Optimizer
@@ -78,7 +78,7 @@ class PureStep:
             is_bad = ~fits & ~is_finite(outcome.metrics["loss"])
             for wrapper in engine.plan.wrappers:
                 after = after | wrapper.as_given().note_withheld(after, is_bad)
-            opt_states = {**opt_states, RESERVED: after}
+            opt_states = packing.with_shared(opt_states, after)
             own["loss_scale"] = scale["scale"]
 
         if engine.plan.observer:
@@ -109,9 +109,9 @@ class PureStep:
 
         def own_step(old: tuple[PyTree, States], gate: Gate) -> tuple[PyTree, States]:
             """Calls the `step` of a subclass, which knows nothing of gates or packing."""
-            params, gradients, states = detach_unless(gate, (old[0], grads, forms.unpack(old[1])))
+            params, gradients, states = detach_unless(gate, (old[0], grads, packing.unpack(old[1])))
             params, states = opt.step(params, gradients, states, overrides=overrides)
-            return select(gate, (params, forms.pack(states, forms.packed_places(old[1]))), old)
+            return select(gate, (params, packing.pack(states, packing.packing_of(old[1]))), old)
 
         return own_step(old, None) if gate is None else run_if_likely(gate, own_step, old)
 
@@ -176,7 +176,7 @@ def model_state_averager(plan: Plan) -> WrapperSpec | None:
 
 def _most_updates(spec: StateSpec, states: States) -> jax.Array:
     """Of any parameter. Their averages warm up by these counts, which `adopt`'s `count` leaves."""
-    counts = [state["step"] for state in spec.split(forms.unpack(states))[0].values()]
+    counts = [state["step"] for state in spec.split(packing.unpack(states))[0].values()]
     return jnp.max(jnp.stack(counts)) if counts else states[RESERVED]["count"]
 
 

@@ -12,6 +12,7 @@ from jax.tree_util import PyTreeDef
 
 from nfopt.arrays import devices, offload, shardings
 from nfopt.arrays.trees import Flat, PyTree
+from nfopt.engine.packing import without_scalars
 from nfopt.engine.placement import find_specs
 from nfopt.errors import NfoptError
 from nfopt.optimizers.holder import engine_of
@@ -92,7 +93,7 @@ def _jit_keeping_shardings(body: PureStep, treedef: PyTreeDef, leaves: tuple[Sha
             "last call."
         )
     spec, params = engine_of(body.opt).spec, Flat.of(places.params).leaves
-    specs = find_specs(spec.plan, params, spec.split(places.opt_states)[0])
+    specs = find_specs(spec.plan, params, spec.split(without_scalars(places.opt_states))[0])
     body = dataclasses.replace(body, placement=dataclasses.replace(body.placement, specs=specs))
     if body.placement.fsdp:
         of_grads = {path: x.spec for path, x in params.items() if x is not None}

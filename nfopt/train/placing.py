@@ -8,8 +8,8 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from nfopt.arrays import devices, offload, shardings
 from nfopt.arrays.trees import RESERVED, Flat, PyTree
-from nfopt.engine import forms, group_rules
-from nfopt.engine.forms import States
+from nfopt.engine import group_rules, packing
+from nfopt.engine.packing import States
 from nfopt.engine.placement import Placement
 from nfopt.engine.state_shardings import fsdp_shardings, shardings_by_path
 from nfopt.engine.state_spec import StateSpec
@@ -37,7 +37,7 @@ def place(
 def gather(placement: Placement, state: TrainState) -> TrainState:
     """An unpacked copy without a device axis."""
     state = devices.gather(state) if placement.is_pmap else _copy(state)
-    return state._replace(opt_states=forms.unpack(state.opt_states))
+    return state._replace(opt_states=packing.unpack(state.opt_states))
 
 
 def abstract(placement: Placement, spec: StateSpec, state: TrainState) -> TrainState:

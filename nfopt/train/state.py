@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 
 from nfopt.arrays.trees import PyTree
-from nfopt.engine.forms import States
+from nfopt.engine.packing import States
 
 
 class TrainState(NamedTuple):

@@ -10,8 +10,8 @@ from nfopt.arrays import devices as device_axis
 from nfopt.arrays.dtypes import cast_like, maths_dtype, widen
 from nfopt.arrays.trees import RESERVED, Flat, PyTree, is_array, map_floats
 from nfopt.compat.nfnets_dtypes import is_narrow
-from nfopt.engine.forms import States
 from nfopt.engine.fresh import make_states
+from nfopt.engine.packing import States
 from nfopt.engine.state_spec import StateSpec
 from nfopt.errors import NfoptError, some
 from nfopt.optimizers import adopting
@@ -265,7 +265,8 @@ class TrainStep:
             )
         _require_alive(state)
         batches.check_batch(batch, placement.local_slices, self._body.micro_batches)
-        engine_of(self._body.opt).arguments(None, overrides)  # Checks them before they are traced.
+        if overrides is not None:  # They are checked before they are traced.
+            engine_of(self._body.opt).arguments(None, overrides)
         scaling.check_state(self._body.starting_scale, state.loss_scale)
         shared = checked(shared, state, self._body.loss.taken_keywords)
         return shared and self._mover.moved(shared, placing.destination(placement, state), lower)

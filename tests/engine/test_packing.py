@@ -1,5 +1,7 @@
 """Packed states give the results of the usual ones, from fewer arrays."""
 
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -87,8 +89,18 @@ def test_no_scalar_is_left_but_the_buffers_of_scalar_parameters(rule):
     params = [np.ones(2, np.float32)] * 9
     opt = nfopt.from_config(params, {"opt": rule, "lr": 0.1, "accumulate": 2})
     packed = opt.pack(opt.states())
-    assert {x.shape for x in packed.pop("_nfopt")["packed"].values()} == {(9,)}
-    assert {x.shape for x in jax.tree.leaves(packed)} == {(2,)}
+    assert {x.shape for x in packed.vectors.values()} == {(9,)}
+    assert {x.shape for x in packed.buffers} == {(2,)}
+
+
+def test_they_are_read_as_the_usual_ones_and_refuse_a_change_that_would_be_lost():
+    states = with_unequal_counts(opt := nfopt.Adam(PARAMS, 0.1))
+    packed = pickle.loads(pickle.dumps(opt.pack(states)))
+    assert (set(packed), packed["layer_1"]["b"]["step"]) == (set(states), 5)
+    close(jax.tree.leaves(packed["head"]), jax.tree.leaves(states["head"]))
+    close(opt.step(PARAMS, PARAMS, dict(packed)), opt.step(PARAMS, PARAMS, states))
+    with pytest.raises(TypeError, match="does not support item assignment"):
+        packed["head"]["w"]["exp_avg"] = 0
 
 
 def test_a_parameter_without_a_gradient_keeps_its_count():

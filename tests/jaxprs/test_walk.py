@@ -38,7 +38,7 @@ CALLS = [
     jax.jit(lambda a, b: (a * b, b)),
     jax.checkpoint(lambda a, b: (b, a + 1)),
     lambda a, b: jax.lax.cond(True, lambda: (b, b * b), lambda: (b + 1, b)),
-    lambda a, b: jax.lax.scan(lambda c, x: (c + x, b), a, jnp.ones(2))[0:1] + (b,),
+    lambda a, b: (jax.lax.scan(lambda c, x: (c + x, b), a, jnp.ones(2))[0], b),
     forward,
     backward,
 ]

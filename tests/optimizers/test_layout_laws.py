@@ -113,7 +113,7 @@ def test_with_every_wrapper_and_packed():
 
     trees = [doubled(trees[0], np.copy), *(doubled(x, np.zeros_like) for x in trees[1:])]
     got, states = train(config | {"layouts": layouts}, trees, nfopt.Optimizer.pack, grad_fn=grad_fn)
-    assert len(states["_nfopt"]["packed"]["step"]) == 2 * len(expected)
+    assert len(states.vectors["step"]) == 2 * len(expected)
     assert_same({path: got[path] for path in expected}, expected)
 
 

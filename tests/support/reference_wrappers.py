@@ -39,7 +39,7 @@ class Loop:
         self.grad_fn, self.weight = grad_fn, weight
         stack = self.update
         # SAM acts first wherever it is: the others see the gradient that is stepped with.
-        for key, hypers in sorted(reversed(self.wrappers.items()), key=lambda x: x[0] == "sam"):
+        for key, hypers in sorted(self.wrappers.items(), key=lambda x: x[0] != "sam")[::-1]:
             stack = functools.partial(getattr(self, key), inner=stack, **hypers)
         with np.errstate(invalid="ignore"):
             stack(self.trained(grads))
