@@ -1,6 +1,6 @@
 """Computing an array twice, where XLA would store it between its two readers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import jax
@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from nfopt.arrays import varying
 from nfopt.arrays.trees import PyTree
+from nfopt.backend.platforms import by_platform
 from nfopt.jaxprs.trace import Trace
 
 T = TypeVar("T")
@@ -27,3 +28,15 @@ def recompute(result: T, function: Callable[[PyTree], T], inputs: PyTree, count:
         return x + zero.astype(x.dtype) if is_number and x.ndim and keeps_type else x
 
     return result if trace.is_costly() else trace(jax.tree.map(disguise, inputs))
+
+
+def wait_for(array: jax.Array, others: Sequence[jax.Array]) -> jax.Array:
+    """`array`. A GPU then makes it in the last kernel that makes the others of its shape."""
+
+    def waiting(array: jax.Array) -> jax.Array:
+        for other in (x for x in others if x.shape == array.shape):
+            if varying.axes_of(other) <= varying.axes_of(array):
+                array = jnp.where(other > jnp.inf, 0, array)
+        return array
+
+    return by_platform(array, gpu=waiting, other=lambda array: array) if others else array

@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from nfopt.arrays.dtypes import cast_like, maths_dtype, widen, with_derivative_of
 from nfopt.arrays.trees import map_floats
 from nfopt.backend.branches import Gate, detach_unless, select
-from nfopt.backend.recompute import recompute
+from nfopt.backend.recompute import recompute, wait_for
 from nfopt.backend.scalars import prevent_folding, share_kernel
 from nfopt.errors import NfoptError
 from nfopt.hypers import Scalar
@@ -72,7 +72,7 @@ class Store:
     rounding: str
 
     def init(self, buffers: Arrays) -> Arrays:
-        if self._has_scales:
+        if self._int8:
             buffers = prevent_folding(buffers)
         # Half-way bits round to nearest.
         return self._encode(
@@ -85,7 +85,7 @@ class Store:
 
     def load(self, param: Array, state: Arrays, rows: Rows, bound: Bound) -> tuple[Array, Arrays]:
         """Those rows of the weights and of the buffers, as a rule sees them."""
-        if self._has_scales and rows.indices is not None and len(rows.shape) == 1:
+        if self._int8 and rows.indices is not None and len(rows.shape) == 1:
             raise NfoptError("int8 blocks span a vector's rows, so it takes no SparseGrad.")
         return detach_unless(rows.gate, self._decode(rows.take(param), self._take(state, rows)))
 
@@ -99,8 +99,9 @@ class Store:
         if step.moves is not None:
             before = {name: self.formats[name].decode(old) for name in rest}
             weights, rest = select(step.moves, (weights, rest), (rows.take(param), before))
-        twins = self._twins(rows.take(param), old, update) if self._has_scales else {}
+        twins = self._twins(rows.take(param), old, update) if self._int8 else {}
         new = self._encode(step.buffers | rest, bits, old, twins)
+        weights = wait_for(weights, [form.decode(new) for form in self._int8])
         new = jax.tree.map(rows.put, {key: state[key] for key in new}, new)
         weights = share_kernel(state["step"], cast_like(weights, param), rows.take(param))
         return rows.put(param, weights), state | new | {"step": select(rows.gate, t, state["step"])}
@@ -116,8 +117,8 @@ class Store:
         return param, self.formats[COMPENSATION].encode(rest[COMPENSATION], bits) if rest else {}
 
     @property
-    def _has_scales(self) -> bool:
-        return any(isinstance(form, Int8) for form in self.formats.values())
+    def _int8(self) -> list[Format]:
+        return [form for form in self.formats.values() if isinstance(form, Int8)]
 
     def _take(self, state: Arrays, rows: Rows) -> Arrays:
         keys = (key for form in self.formats.values() for key in form.keys)
@@ -148,9 +149,8 @@ class Store:
     def _twins(self, param: Array, old: Arrays, update: Update) -> Arrays:
         """The new buffers again. An int8 block's scale reads these, and its codes the first."""
 
-        def buffers(inputs: tuple[Array, Array, Arrays]) -> Arrays:
-            weights, loaded = self._decode(inputs[0], inputs[2])
-            return update.take_step(weights, inputs[1], update.buffers | loaded).buffers
+        def buffers(stored: Arrays) -> Arrays:
+            weights, loaded = self._decode(param, stored)
+            return update.take_step(weights, update.grad, update.buffers | loaded).buffers
 
-        inputs = jax.lax.stop_gradient((param, update.grad, old))
-        return recompute(update.step.buffers, buffers, inputs, update.t)
+        return recompute(update.step.buffers, buffers, old, update.t)
