@@ -1,12 +1,14 @@
 """The numbers that each parameter has of its own, such as its count."""
 
 import collections
+import functools
 from collections.abc import Mapping
 from itertools import chain
 from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from nfopt.arrays import varying
 from nfopt.backend.platforms import by_platform
@@ -63,3 +65,29 @@ def share_kernel(count: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:
     if not varying.axes_of(count) <= varying.axes_of(new):
         return new
     return by_platform(new, gpu=lambda x: jnp.where(count < 0, old, x), other=lambda x: x)
+
+
+def unstack(vector: jax.Array, count: jax.Array) -> list[jax.Array]:
+    """`jnp.unstack` along the last axis. `count` is any count.
+
+    A CPU compiles a kernel for each constant index, and one for all the indices that it must look
+    up. It cannot tell that a count is never negative.
+    """
+
+    def plain(vector: jax.Array) -> list[jax.Array]:
+        return list(jnp.unstack(vector, axis=-1))
+
+    def looked_up(vector: jax.Array) -> list[jax.Array]:
+        zero = (count < 0).astype(jnp.int32)
+        return [_look_up(vector, np.array([i, -1], np.int32), zero) for i in range(len(vector))]
+
+    if count.ndim or not varying.axes_of(count) <= varying.axes_of(vector):
+        return plain(vector)
+    return by_platform(vector, gpu=plain, other=looked_up)
+
+
+@jax.jit
+def _look_up(vector: jax.Array, indices: jax.Array, which: jax.Array) -> jax.Array:
+    options = {"keepdims": False, "allow_negative_indices": False}
+    take = functools.partial(jax.lax.dynamic_index_in_dim, **options)
+    return take(vector, take(indices, which))

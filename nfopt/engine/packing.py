@@ -16,6 +16,7 @@ import numpy as np
 
 from nfopt.arrays import devices, shardings
 from nfopt.arrays.trees import RESERVED, PyTree
+from nfopt.backend.scalars import unstack
 
 States = dict[str, Any]  # or a `Packed`, where a function says that it takes one
 _MOST_OPERANDS = 32  # The time to compile a concatenation grows faster than their number.
@@ -142,7 +143,7 @@ def _unstack(vector: Any, count: Any) -> list[Any]:
     if isinstance(vector, jax.ShapeDtypeStruct):
         return [count.update(dtype=vector.dtype)] * vector.shape[-1]
     if not _can_be_read(vector):
-        return list(jnp.unstack(vector, axis=-1))
+        return unstack(vector, count)
     host = jax.device_get(vector)
     return [place_beside(host[..., i], count) for i in range(host.shape[-1])]
 
