@@ -45,6 +45,7 @@ class Model(NamedTuple):
 
 
 MODEL_7B, MODEL_70B = Model(), Model(8192, 80, 28672, 1024)
+WIDE_MLP, MODEL_1B = Model(3584, 28, 18944, 512), Model(2048, 22, 5632, 256)
 
 
 def attention(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
@@ -120,6 +121,14 @@ CASES = {
     "8x8": Case("6.7B on 8 x 8, FSDP and tensor parallelism", mesh=(8, 8)),
     "8x8-muon": Case("the same with Muon", ADAMW | MUON, mesh=(8, 8), most_peak=np.inf),
     "70B": Case("69B on 256, FSDP", mesh=(256,), model=MODEL_70B),
+    "wide": Case("6.8B with a wide MLP on 8, FSDP", model=WIDE_MLP),
+    "wide-muon": Case("the same with Muon", ADAMW | MUON, model=WIDE_MLP),
+    "1B": Case("1.1B on 8, FSDP", model=MODEL_1B),
+    "1B-muon": Case("the same with Muon", ADAMW | MUON, model=MODEL_1B),
+    "one": Case("1.1B on one device", mesh=(1,), model=MODEL_1B, options={}),
+    "one-muon": Case("the same with Muon", ADAMW | MUON, mesh=(1,), model=MODEL_1B, options={}),
+    "wide-one": Case("6.8B with a wide MLP on one device", mesh=(1,), model=WIDE_MLP, options={}),
+    "wide-one-muon": Case("the same with Muon", ADAMW | MUON, (1,), WIDE_MLP, options={}),
 }
 
 
@@ -137,6 +146,8 @@ def _placed(model: Model, shape: tuple[int, ...]) -> tuple[jax.sharding.Mesh, Pa
 def with_nfopt(case: Case) -> Any:
     mesh, params, tokens = _placed(case.model, case.mesh)
     opt = nfopt.from_config(params, case.config, layouts=LAYOUTS)
+    if mesh.size == 1:  # In a plain jit.
+        mesh, params = None, offline.shapes_on(offline.one_h100(), params)
     step = nfopt.make_train_step(loss, opt, mesh=mesh, **case.options)
     return step.lower(step.abstract(params), tokens).compile()
 

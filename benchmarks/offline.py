@@ -58,6 +58,10 @@ def h100s(count: int = 1) -> list[Any]:
     )._make_compile_only_devices()
 
 
+def one_h100() -> jax.sharding.Sharding:
+    return jax.sharding.make_single_device_sharding(h100s()[0])
+
+
 def h100_mesh(count: int = 1) -> jax.sharding.Mesh:
     return jax.sharding.Mesh(np.array(h100s(count)), ("data",))
 

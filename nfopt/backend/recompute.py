@@ -1,5 +1,6 @@
 """Computing an array twice, where XLA would store it between its two readers."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -7,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from nfopt.arrays import varying
-from nfopt.arrays.trees import PyTree
+from nfopt.arrays.trees import PyTree, map_floats
 from nfopt.backend.platforms import by_platform
 from nfopt.jaxprs.trace import Trace
 
@@ -17,26 +18,47 @@ T = TypeVar("T")
 def recompute(result: T, function: Callable[[PyTree], T], inputs: PyTree, count: jax.Array) -> T:
     """The `result` of `function(inputs)` again, in a way that XLA cannot tell is the same.
 
-    It is the first result itself if that takes a matrix product, which XLA stores anyway. `count`
-    is any count: XLA does not know that it is never negative.
+    `count` is any count: XLA does not know that it is never negative.
     """
-    zero, trace = count < 0, Trace(function, inputs)
+    zero = count < 0
 
     def disguise(x: jax.Array) -> jax.Array:
         keeps_type = varying.axes_of(zero) <= varying.axes_of(x)
         is_number = jnp.issubdtype(x.dtype, jnp.number)
         return x + zero.astype(x.dtype) if is_number and x.ndim and keeps_type else x
 
-    return result if trace.is_costly() else trace(jax.tree.map(disguise, inputs))
+    return _unless_costly(result, function, jax.tree.map(disguise, inputs))
+
+
+def recompute_after(
+    first: jax.Array, result: T, function: Callable[[PyTree], T], inputs: PyTree
+) -> T:
+    """The `result` of `function(inputs)`. A CPU makes it again, once `first` has read the inputs.
+
+    Its kernels have one output each, so it can then overwrite the inputs.
+    """
+
+    def again() -> T:
+        return _unless_costly(result, function, map_floats(lambda x: _after(x, first), inputs))
+
+    return by_platform(gpu=lambda: result, other=again)
 
 
 def wait_for(array: jax.Array, others: Sequence[jax.Array]) -> jax.Array:
     """`array`. A GPU then makes it in the last kernel that makes the others of its shape."""
-
-    def waiting(array: jax.Array) -> jax.Array:
-        for other in (x for x in others if x.shape == array.shape):
-            if varying.axes_of(other) <= varying.axes_of(array):
-                array = jnp.where(other > jnp.inf, 0, array)
+    if not others:
         return array
+    return by_platform(gpu=lambda: functools.reduce(_after, others, array), other=lambda: array)
 
-    return by_platform(array, gpu=waiting, other=lambda array: array) if others else array
+
+def _after(array: jax.Array, other: jax.Array) -> jax.Array:
+    """`array`, which then seems to depend on `other` if that has its shape."""
+    if other.shape != array.shape or not varying.axes_of(other) <= varying.axes_of(array):
+        return array
+    return jnp.where(other > jnp.inf, 0, array)
+
+
+def _unless_costly(result: T, function: Callable[[PyTree], T], inputs: PyTree) -> T:
+    """A matrix product is stored anyway, so it is not made twice."""
+    trace = Trace(function, inputs)
+    return result if trace.is_costly() else trace(inputs)

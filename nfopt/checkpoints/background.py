@@ -2,10 +2,10 @@
 
 import atexit
 import concurrent.futures.thread  # noqa: F401  Its exit hook must be older than ours.
-import os
 import sys
 import threading
 from collections.abc import Callable
+from typing import Any, TextIO
 
 _unreported: set["Task"] = set()
 
@@ -40,12 +40,26 @@ def _finish_all() -> None:
         task.thread.join()
 
 
+class _FailsAtTheEnd:
+    """A stream. If its last flush fails, Python exits with the status 120."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def flush(self) -> None:
+        self._stream.flush()
+        if sys.is_finalizing():
+            raise OSError("A checkpoint was not saved.")
+
+
 def _fail_if_any_did() -> None:
-    """Nothing that is raised this late changes the exit status."""
+    """What is raised this late is ignored, and `os._exit` would lose what other files buffer."""
     if failures := [f"error: {task.failure}" for task in _unreported if task.failure]:
-        sys.stdout.flush()
         print(*failures, sep="\n", file=sys.stderr, flush=True)
-        os._exit(1)
+        sys.stderr = _FailsAtTheEnd(sys.stderr)
 
 
 # By the time of `atexit`, Python refuses work for thread pools, which Orbax needs. This hook, which

@@ -29,6 +29,7 @@ from nfopt.train.state import TrainState
 
 _LARGEST = 2**53  # of the ints that every reader of JSON keeps exactly
 _CLASSES = {cls.__name__: cls for cls in (collections.Counter, collections.OrderedDict)}
+_DICTS = (dict, collections.defaultdict, *_CLASSES.values())
 _HOST_KINDS = {"numpy": np.zeros(0), "scalar": np.float32(0)}  # a template for each
 
 
@@ -52,10 +53,10 @@ def encode(value: Any, keys: Keys, store: Callable[[Keys, Any], str]) -> Any:
     if isinstance(value, TrainState):
         raise NfoptError(f"The TrainState at {_path(keys)} must be at the top of the dict.")
     node, cls = children(value), type(value)
-    if node is None and cls not in _CLASSES.values():
+    if node is None:
         raise plain.refusal(keys, value)
     # The keys of a dict keep their types, so that it may grow.
-    pairs = value.items() if isinstance(value, dict) or node is None else node[0].items()
+    pairs = value.items() if isinstance(value, dict) else node[0].items()
     encoded = {"type": "node", "items": [[_key(k, keys), child(k, x)] for k, x in pairs]}
     return encoded | ({"class": cls.__name__} if cls in _CLASSES.values() else {})
 
@@ -90,13 +91,13 @@ def decode(saved: Any, like: Any, keys: Keys, load: Callable[[Json, Any], Any]) 
         raise _misfit(f"it lacks {some(lacking)}", keys)
     if "class" in saved:
         return _CLASSES[saved["class"]](found)
-    if kind == "dict" or treedef is None:
-        return found
-    if isinstance(like, dict):  # such as a defaultdict, which may have grown
+    if kind == "node" and isinstance(like, dict):  # such as a defaultdict, which may have grown
         grown = copy.copy(like)
         grown.clear()
         grown.update(found)
         return grown
+    if kind == "dict" or treedef is None:
+        return found
     if extra := ["/".join((*keys, name)) for name in found if name not in likes]:
         raise _misfit(f"the template lacks {some(extra)}", keys)
     return treedef.unflatten(found[name] for name in likes)
@@ -166,11 +167,10 @@ def _has_a_place(like: Any) -> bool:
 
 def children(value: Any) -> tuple[dict[str, Any], Any] | None:
     """A container's children by name, and the treedef that rebuilds it. `None` for a leaf."""
-    if type(value) is dict:  # JAX would sort its keys, which may be of several types.
+    if type(value) in _DICTS:  # JAX would sort its keys, which may be of several types.
         return {str(name): x for name, x in value.items()}, None
-    is_child = iter(
-        [False]
-    )  # Asking `x is not value` would go on for ever in one that holds itself.
+    # Asking `x is not value` would go on for ever in one that holds itself.
+    is_child = iter([False])
     pairs, treedef = jax.tree.flatten_with_path(value, is_leaf=lambda _: next(is_child, True))
     if value is None or (pairs and not pairs[0][0]):
         return None

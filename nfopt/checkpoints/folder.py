@@ -1,8 +1,9 @@
 """A run's folder: which of its subfolders are steps, and how one comes and goes.
 
 A step is written, removed and moved in place. Meanwhile its folder holds `UNFINISHED`, which is the
-first file to come and the last to go. It says that this is no step, and that the files are ours. So
-whoever next holds the lock can clear up after a writer that was killed.
+first file to come and the last to go, and lacks Orbax's commit file. Together they say that this is
+no step, and that the files are ours. So whoever next holds the lock can clear up after a writer
+that was killed. Either alone says nothing: a backup may have kept the one, or lost the other.
 """
 
 import contextlib
@@ -15,12 +16,14 @@ from pathlib import PurePath
 
 from nfopt.checkpoints import files, lock, manifest as manifests, older
 from nfopt.checkpoints.faults import DamageError, brief
-from nfopt.checkpoints.manifest import ARRAYS, CLAIM, ITEMS, MANIFEST, NOTES, STEP, Json
+from nfopt.checkpoints.manifest import ARRAYS, CLAIM, COMMIT, ITEMS, MANIFEST, NOTES, STEP, Json
 from nfopt.errors import NfoptError
 
 DAMAGED, ROLLED_BACK = "damaged", "rolled_back"
 UNFINISHED = "nfopt_unfinished.txt"
-DESTINATION = "nfopt_moves_to.txt"  # With it, an unfinished step is moved and not removed.
+# An empty file, so that a full disk takes it. The rest of its name is where the step goes.
+_MOVES_TO = "nfopt_moves_to+"
+_HELD_COMMIT = "nfopt_commit.txt"  # the commit file, while its step is on the way
 
 
 class Folder:
@@ -41,7 +44,7 @@ class Folder:
         """The step that a subfolder holds. It is another only in a copy, which is the user's."""
         folder = self.path / str(number)
         names = files.names_in(folder)
-        if UNFINISHED in names or not older.is_step(folder, names):
+        if _is_unfinished(names) or not older.is_step(folder, names):
             return None
         file = folder / MANIFEST / "metadata"
         if (step := manifests.step_at_start(files.read(file, 80))) not in (None, number):
@@ -102,20 +105,23 @@ class Folder:
         """
         with lock.held(self.path) as was_taken:
             self._tidy = set() if was_taken else self._tidy - {str(step)}
-            was_begun = UNFINISHED in files.names_in(self.path / str(step))
+            was_begun = _is_unfinished(files.names_in(self.path / str(step)))
             for name in sorted(files.names_in(self.path) - self._tidy):
                 folder = self.path / name
                 if name[0].isdigit() and not os.path.islink(folder):
                     names = files.names_in(folder)
-                    if (UNFINISHED in names and STEP.fullmatch(name)) or older.is_dead(
-                        folder, names
-                    ):
+                    is_ours = _is_unfinished(names) and STEP.fullmatch(name)
+                    if is_ours or older.is_dead(folder, names):
                         self._clear(folder)
                 self._tidy.add(name)
             yield was_begun
 
-    def claim(self, step: int) -> str:
-        """Makes a step's folder ready for Orbax. Returns the token by which the writer knows it."""
+    def claim(self, manifest: Json) -> str:
+        """Makes a step's folder ready for Orbax. Returns the token by which the writer knows it.
+
+        No file is overwritten, so a writer that has stalled cannot spoil its successor's step.
+        """
+        step = manifest["step"]
         folder, token = self.path / str(step), secrets.token_hex(8)
         taken = sorted(files.names_in(folder).intersection(ITEMS))
         if taken or os.path.isfile(folder) or os.path.islink(folder):
@@ -124,10 +130,11 @@ class Folder:
                 "did not write it. Move it, or save to another folder."
             )
         self._mark(folder)
-        files.write(folder / CLAIM, token)
-        files.write(folder / NOTES, "{}")  # Orbax adds to these.
+        files.write(folder / CLAIM, token, "xb")
+        files.write(folder / NOTES, "{}", "xb")  # Orbax adds to these.
         for item in (ARRAYS, MANIFEST):
             files.make_folder(folder / item)
+        files.write(folder / MANIFEST / "metadata", json.dumps(manifest), "xb")
         return token
 
     def is_claimed(self, step: int, token: str) -> bool:
@@ -141,11 +148,17 @@ class Folder:
     def abandon(self, step: int) -> None:
         """Frees the room of a save that failed. Its mark stays, as Orbax may still be writing."""
         self._mark(self.path / str(step))
-        for item in ITEMS:
+        for item in (COMMIT, *ITEMS):
             files.remove(self.path / str(step) / item)
 
+    def disown(self, step: int) -> None:
+        """Leaves what a writer wrote after it had lost its claim for the next one to clear."""
+        names = files.names_in(self.path / str(step))
+        if names and CLAIM not in names:
+            self._mark(self.path / str(step))
+
     def remove(self, step: int) -> None:
-        files.remove(self.path / str(step) / DESTINATION)
+        _forget_destination(self.path / str(step))
         self._clear(self.path / str(step))
 
     def set_aside(self, step: int) -> None:
@@ -176,22 +189,29 @@ class Folder:
             raise NfoptError(f"{link} is a link, which nfopt did not make. Move it, and try again.")
         for step, target in targets.items():
             folder = self.path / str(step)
-            files.write(folder / DESTINATION, target)
-            files.sync(folder, [DESTINATION])
+            _forget_destination(folder)
+            files.write(folder / (_MOVES_TO + target.replace("/", "+")))
+            files.sync(folder)
             self._clear(folder)
 
     def _clear(self, folder: PurePath) -> None:
         """Moves our files to their destination, or removes them. It may be repeated."""
         self._mark(folder)
         older.tidy_up(folder)
-        if destination := files.read(folder / DESTINATION):
-            target, names = self.path / destination.decode(), files.names_in(folder)
-            self._mark(target)
+        if COMMIT in files.names_in(folder):
+            files.move(folder / COMMIT, folder / _HELD_COMMIT)
+        names = files.names_in(folder)
+        for name in (name for name in names if name.startswith(_MOVES_TO)):
+            self._mark(target := self.path.joinpath(*name.split("+")[1:]))
             for item in (item for item in ITEMS if item in names):
                 files.move(folder / item, target / item)
+            if _HELD_COMMIT in names:
+                files.move(folder / _HELD_COMMIT, target / COMMIT)
             self._unmark(target)
-        for item in (*ITEMS, DESTINATION, UNFINISHED):
+        for item in (*ITEMS, _HELD_COMMIT):
             files.remove(folder / item)
+        _forget_destination(folder)
+        files.remove(folder / UNFINISHED)
         files.remove_if_empty(folder)
 
     def _mark(self, folder: PurePath) -> None:
@@ -204,3 +224,12 @@ class Folder:
         files.sync(folder, ITEMS)
         files.remove(folder / UNFINISHED)
         files.sync(folder)
+
+
+def _is_unfinished(names: set[str]) -> bool:
+    return UNFINISHED in names and COMMIT not in names
+
+
+def _forget_destination(folder: PurePath) -> None:
+    for name in (name for name in files.names_in(folder) if name.startswith(_MOVES_TO)):
+        files.remove(folder / name)

@@ -39,7 +39,7 @@ class History:
             token, was_begun, reports = hosts.first(self._begin, lock, manifest)
             self.suspects.clear()
             for report in reports:
-                warnings.warn(shortened(f"{report} Setting it aside."), stacklevel=3)
+                warnings.warn(shortened(f"{report} Setting it aside."), stacklevel=4)
             if token is None:
                 return None
 
@@ -90,7 +90,7 @@ class History:
             for other in damaged:
                 folder.set_aside(other)
             reports = [report for other, report in damaged.items() if other not in suspects]
-            return None if is_saved else folder.claim(step), was_begun, reports
+            return None if is_saved else folder.claim(manifest), was_begun, reports
 
     def _finish(self, lock: contextlib.ExitStack, write: Write, manifest: Json, token: str) -> None:
         step, folder = manifest["step"], self._folder
@@ -101,6 +101,8 @@ class History:
             try:
                 write.wait()
             except Exception:
+                with contextlib.suppress(Exception):
+                    folder.disown(step)
                 self._check(step, token)
                 with contextlib.suppress(Exception):  # The first failure says more.
                     folder.abandon(step)

@@ -1,6 +1,7 @@
 """Saving a run, and resuming it."""
 
 import os
+import threading
 import warnings
 from collections.abc import Mapping
 from typing import Any, Self, overload
@@ -9,6 +10,7 @@ import jax
 
 from nfopt.checkpoints import hosts, manifest, members, saving
 from nfopt.checkpoints.folder import Folder
+from nfopt.checkpoints.manifest import Json
 from nfopt.checkpoints.pruning import Pruner
 from nfopt.checkpoints.restoring import Request, newest_sound
 from nfopt.errors import NfoptError, shortened
@@ -55,6 +57,7 @@ class Checkpoints:
 
         pruner = Pruner(self._folder, keep, keep_every) if keep else None
         self._history = History(self._folder, pruner)
+        self._saver: int | None = None  # the thread that is in `save`
         self._pending: Any = None  # the task of a background save
 
     def steps(self) -> list[int]:
@@ -72,7 +75,18 @@ class Checkpoints:
                 donated. It is finished before the program exits. A failure is raised by the next
                 `wait` or `close`, or by the next `save` once that has saved its own state.
         """
-        content, stored = saving.prepare(state, self._opts)
+        if self._saver == threading.get_ident():
+            raise NfoptError(
+                "save was called inside a save, by a signal handler perhaps. Have the handler set "
+                "a flag, and save in the training loop."
+            )
+        self._saver = threading.get_ident()
+        try:
+            self._save(*saving.prepare(state, self._opts), background)
+        finally:
+            self._saver = None
+
+    def _save(self, content: Json, stored: Json, background: bool) -> None:
         try:
             self.wait()
         except NfoptError as earlier:

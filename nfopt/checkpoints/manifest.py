@@ -200,6 +200,8 @@ def misfit(entry: Json, leaf: Any) -> str | None:
 
 
 def _fits(entry: Json, leaf: Any) -> bool:
+    # Of a masked array or a matrix, earlier releases stored the numbers alone.
+    leaf = np.asarray(leaf) if isinstance(leaf, np.ndarray) else leaf
     if not (plain.is_numeric(leaf) or isinstance(leaf, int)):
         return False
     if type(leaf) is int and (entry["shape"], entry["dtype"]) == ([], "uint64"):

@@ -53,6 +53,8 @@ def tidy_up(folder: PurePath) -> None:
         for item in (item for item in ITEMS if item in names):
             files.move(draft / item, folder / item)
         files.remove(draft)
+    if _REMOVED in files.names_in(folder):
+        files.remove(folder / COMMIT)
     for name in files.names_in(folder) & {_REMOVED, ARRAYS + _ORBAX_TMP, MANIFEST + _ORBAX_TMP}:
         files.remove(folder / name)
 

@@ -3,6 +3,7 @@
 import base64
 import functools
 from collections.abc import Mapping
+from types import ModuleType
 from typing import Any
 
 import jax.numpy as jnp
@@ -80,6 +81,9 @@ def typed_like(value: Any, like: Any) -> Any:
 
 def is_code(leaf: Any) -> bool:
     """Whether it is a function, class or dtype. An instance with `__call__` may have a state."""
+    owner = getattr(leaf, "__self__", None)
+    if not (owner is None or isinstance(owner, ModuleType | type)):
+        return False  # A method's object may have a state too.
     is_named = callable(leaf) and hasattr(leaf, "__name__")
     return is_named or isinstance(leaf, functools.partial | np.dtype)
 

@@ -48,7 +48,7 @@ class Write:
 
         items = ocp.handlers.DefaultCheckpointHandlerRegistry()
         items.add(ARRAYS, ocp.args.PyTreeSave, _Arrays(manifest["arrays"], may_commit))
-        items.add(MANIFEST, ocp.args.JsonSave, ocp.JsonCheckpointHandler())
+        items.add(MANIFEST, ocp.args.JsonSave, _Manifest())
         options = ocp.AsyncOptions(
             TIMEOUT, self._meet, is_sound, create_directories_asynchronously=False
         )
@@ -93,6 +93,17 @@ class _InPlace(ocp.path.atomicity.CommitFileTemporaryPath):
 
     async def create(self) -> epath.Path:
         return self.get()
+
+
+class _Manifest(ocp.JsonCheckpointHandler):
+    """Has Orbax list the manifest among a step's items. `Folder.claim` has written it."""
+
+    @classmethod
+    def typestr(cls) -> str:
+        return ocp.JsonCheckpointHandler.typestr()
+
+    async def async_save(self, *args: Any, **kwargs: Any) -> list[Any]:
+        return []
 
 
 class _Arrays(ocp.PyTreeCheckpointHandler):

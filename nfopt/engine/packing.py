@@ -6,7 +6,8 @@ one list.
 """
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from nfopt.arrays import devices, shardings
-from nfopt.arrays.trees import RESERVED, PyTree
+from nfopt.arrays.trees import RESERVED, PyTree, is_array
 from nfopt.backend.scalars import unstack
 
 States = dict[str, Any]  # or a `Packed`, where a function says that it takes one
@@ -96,6 +97,8 @@ def unpack(states: PyTree) -> States:
     if not isinstance(states, Packed):
         return states
     count = states.shared["count"]
+    if not is_array(count):  # The states have been mapped, to their shardings for instance.
+        return _nest(states, dict.fromkeys(states.vectors, itertools.repeat(count)))
     return _nest(states, {name: _unstack(x, count) for name, x in states.vectors.items()})
 
 
@@ -103,7 +106,7 @@ def without_scalars(states: PyTree) -> States:
     """`unpack`, which takes no time as it leaves `None` for each packed scalar."""
     if not isinstance(states, Packed):
         return states
-    return _nest(states, dict.fromkeys(states.vectors, [None] * len(states.packing.vectors)))
+    return _nest(states, dict.fromkeys(states.vectors, itertools.repeat(None)))
 
 
 def with_shared(states: PyTree, shared: dict[str, PyTree]) -> PyTree:
@@ -121,7 +124,7 @@ def place_beside(array: np.ndarray, count: Any) -> Any:
     return shardings.put(array, devices.sharding_of(count)) if is_on_device else array
 
 
-def _nest(states: Packed, scalars: Mapping[str, list[Any]]) -> States:
+def _nest(states: Packed, scalars: Mapping[str, Iterable[Any]]) -> States:
     sources: dict[str | None, Iterator[Any]] = {name: iter(x) for name, x in scalars.items()}
     sources[None] = iter(states.buffers)
     nested = states.packing.treedef.unflatten(next(sources[x]) for x in states.packing.vectors)

@@ -1,5 +1,6 @@
 """A parameter and its buffers, between their stored form and the one that a rule sees."""
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,13 +13,13 @@ from jax.typing import DTypeLike
 from nfopt.arrays.dtypes import cast_like, maths_dtype, widen, with_derivative_of
 from nfopt.arrays.trees import map_floats
 from nfopt.backend.branches import Gate, detach_unless, select
-from nfopt.backend.recompute import recompute, wait_for
+from nfopt.backend.recompute import recompute, recompute_after, wait_for
 from nfopt.backend.scalars import prevent_folding, share_kernel
 from nfopt.errors import NfoptError
 from nfopt.hypers import Scalar
 from nfopt.storage import precision
 from nfopt.storage.hashing import random_bits
-from nfopt.storage.precision import COMPENSATION, Arrays, Format, Int8, RandomBits
+from nfopt.storage.precision import COMPENSATION, Arrays, BFloat16, Format, Int8, RandomBits
 from nfopt.storage.rows import Rows
 
 Bound = Callable[
@@ -99,8 +100,13 @@ class Store:
         if step.moves is not None:
             before = {name: self.formats[name].decode(old) for name in rest}
             weights, rest = select(step.moves, (weights, rest), (rows.take(param), before))
-        twins = self._twins(rows.take(param), old, update) if self._int8 else {}
-        new = self._encode(step.buffers | rest, bits, old, twins)
+        again = functools.partial(self._step_again, rows.take(param), update)
+        buffers, twins = step.buffers, {}
+        if self._int8:  # A block's scale reads the twins, and its codes the buffers.
+            twins = recompute(buffers, again, old, t)
+        elif any(isinstance(form, BFloat16) for form in self.formats.values()):
+            buffers = recompute_after(weights, buffers, again, old)
+        new = self._encode(buffers | rest, bits, old, twins)
         weights = wait_for(weights, [form.decode(new) for form in self._int8])
         new = jax.tree.map(rows.put, {key: state[key] for key in new}, new)
         weights = share_kernel(state["step"], cast_like(weights, param), rows.take(param))
@@ -146,11 +152,7 @@ class Store:
             return with_derivative_of(weights.astype(dtype), drawn), {}
         return weights, {}
 
-    def _twins(self, param: Array, old: Arrays, update: Update) -> Arrays:
-        """The new buffers again. An int8 block's scale reads these, and its codes the first."""
-
-        def buffers(stored: Arrays) -> Arrays:
-            weights, loaded = self._decode(param, stored)
-            return update.take_step(weights, update.grad, update.buffers | loaded).buffers
-
-        return recompute(update.step.buffers, buffers, old, update.t)
+    def _step_again(self, param: Array, update: Update, stored: Arrays) -> Arrays:
+        """The new buffers, from the stored ones."""
+        weights, loaded = self._decode(param, stored)
+        return update.take_step(weights, update.grad, update.buffers | loaded).buffers

@@ -176,6 +176,12 @@ def test_a_transformer_of_7b_with_fsdp(name):
     assert ours.peak < 4 * 6.7e9  # No device holds as much as the params.
 
 
+@pytest.mark.parametrize("name", ["wide", "wide-muon", "1B", "1B-muon", "one", "one-muon"])
+def test_other_scanned_shapes_hold_no_more_than_with_optaxs_adamw(name):
+    ours, theirs = large.costs(large.CASES[name])
+    assert ours.peak <= 1.03 * theirs.peak
+
+
 def test_each_device_does_its_share_of_muons_iteration_alone():
     assert large.muon_iteration(large.CASES["muon"]) == (pytest.approx(1 / 8), 0)
 

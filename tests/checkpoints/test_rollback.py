@@ -122,7 +122,7 @@ def test_cut_short_anywhere_it_has_happened_or_not_and_loses_nothing(run, sound,
 
     def counted(change):
         def call(path, *rest, **options):
-            if path.name != LOCK:
+            if path.name != LOCK.format(0):
                 changes.pop()  # which raises once none is left
             change(path, *rest, **options)
 

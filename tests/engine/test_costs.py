@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import nfopt
+from tests.support.cases import numbers_on
 
 on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="counts XLA's CPU kernels")
 
@@ -32,8 +33,8 @@ def operations(text):
     return collections.Counter(found)
 
 
-@pytest.mark.parametrize("state_dtype", ["float32", "int8"])
-def test_a_rule_is_traced_once_for_each_shape(state_dtype):
+@pytest.mark.parametrize(("state_dtype", "times"), [("float32", 1), ("int8", 2)])
+def test_a_rule_is_traced_for_each_shape_and_not_for_each_array(state_dtype, times):
     traced = []
 
     @dataclasses.dataclass(frozen=True)
@@ -51,7 +52,7 @@ def test_a_rule_is_traced_once_for_each_shape(state_dtype):
     config = {"opt": Counted, "lr": 0.1, "state_dtype": state_dtype, "clip_norm": 1, "ema": 0.9}
     opt = nfopt.from_config(params, config | {"lr_scales": {"l1*": 0.5, "l[!1]*": 0.25}})
     jax.eval_shape(lambda p: opt.step(p, p, opt.init(p)), params)
-    assert sorted(traced) == [(8,), (8, 8)]
+    assert sorted(traced) == [(8,)] * times + [(8, 8)] * times
 
 
 @on_cpu
@@ -59,8 +60,8 @@ def test_a_rule_is_traced_once_for_each_shape(state_dtype):
     ("config", "packed", "most"),
     [
         ({"opt": "SGD", "momentum": 0.9, "weight_decay": 0.1, "nesterov": True}, False, 3),
-        ({"opt": "AdamW"}, False, 6),  # p, m, v, the count and two bias corrections
-        ({"opt": "AdamW", "clip_norm": 1}, True, 1),  # to take p out of its stack
+        ({"opt": "AdamW"}, False, 7),  # p, m, v, two bias corrections, the count and its copy
+        ({"opt": "AdamW"}, True, 7),
     ],
     ids=["SGD", "AdamW", "packed"],
 )
@@ -75,13 +76,29 @@ def test_kernels_and_copies_for_each_further_array(config, packed, most, usual_c
 
 
 @on_cpu
-def test_arrays_of_one_shape_share_their_kernels_despite_their_seeds(usual_compiler):
-    def constants(params):
-        opt = nfopt.AdamW(params, 0.1, state_dtype="bfloat16")
-        text = compiled_text(opt, params, jax.eval_shape(opt.init, params), usual_compiler)
-        return set(re.findall(r"constant\(.*?\)", text[: text.index("\nENTRY")]))
+def test_arrays_of_one_shape_share_their_kernels_though_their_counts_are_packed(usual_compiler):
+    """XLA compiles equal kernels once. An index that is built into one makes it differ."""
 
-    assert constants(layers(1)) == constants(layers(3))
+    def indices(params):
+        opt = nfopt.AdamW(params, 0.1)
+        text = compiled_text(opt, params, opt.pack(opt.states()), usual_compiler)
+        return set(re.findall(r"constant\(.*?\)|slice=\S+", text[: text.index("\nENTRY")]))
+
+    assert indices(layers(2)) == indices(layers(4))
+
+
+@pytest.mark.parametrize("rule", ["AdamW", "RMSProp"])
+def test_init_and_adopt_compile_nothing_for_a_new_shape(rule, caplog):
+    def compiles(rows):
+        params = {f"w{n}": jax.device_put(np.ones((n, 3), np.float32)) for n in rows}
+        opt = nfopt.from_config(params, numbers_on(rule) | {"ema": 0.9})
+        caplog.clear()
+        with jax.log_compiles():
+            opt.adopt(params, opt.init(params))
+        return caplog.text.count("Compiling")
+
+    compiles([1])
+    assert compiles(range(101, 104)) == 0
 
 
 @on_cpu

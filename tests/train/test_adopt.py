@@ -91,7 +91,7 @@ def test_the_average_of_the_model_state_comes_goes_and_is_reset():
 def test_what_is_no_live_state_is_named():
     step = nfopt.make_train_step(noisy, optimizer(ALL))
     state = step.adopt(first_stage("jit")[0], count=0)
-    with pytest.raises(nfopt.NfoptError, match="takes a TrainState, got a dict"):
+    with pytest.raises(nfopt.NfoptError, match="takes a TrainState, got a Packed"):
         step.adopt(state.opt_states)
     state.step.delete()
     with pytest.raises(nfopt.NfoptError, match="was donated"):

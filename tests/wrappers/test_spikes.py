@@ -114,7 +114,7 @@ def test_a_spike_changes_only_the_window_the_counter_and_the_statistics(platform
     assert bad["param_norm"] == pytest.approx(good["param_norm"])
     changed = {
         jax.tree_util.keystr(keys[:3], simple=True, separator="/").removeprefix(
-            "opt_states/_nfopt/"
+            "opt_states/shared/"
         )
         for (keys, x), y in zip(
             jax.tree.leaves_with_path(before),
