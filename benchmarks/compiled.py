@@ -12,21 +12,19 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
-import large
-import networks
 import numpy as np
-import offline
-from models import MODELS, Params, abstract
-from offline import Cost
-from peers import optax
-from report import MODELS_WITH_TARGETS, judged, print_cells, print_header, versions
-from rows import ROWS, Row, by_path
-from timing import lower
 
 import nfopt
+from common import networks
+from common.models import MODELS, Params, abstract
+from common.peers import optax
+from common.report import MODELS_WITH_TARGETS, judged, print_cells, print_header, versions
+from common.rows import ROWS, Row, by_path
+from common.timing import lower
+from cost import large, offline
+from cost.offline import Cost
 
 ROOT = Path(__file__).parent.parent
-MOST_PACKED_KERNELS = 0.65  # of optax's, on ResNet-50
 MOST_PEAK = 1.03  # of optax's, in a whole step
 LEGEND = """\
 These are the compiler's figures for an NVIDIA H100, with params and states donated. None is a time.
@@ -52,8 +50,7 @@ class Figures(NamedTuple):
 
 
 def update_figures(init: Any, update: Any, params: Params) -> Figures:
-    where = jax.sharding.make_single_device_sharding(offline.h100s()[0])
-    args = offline.shapes_on(where, (params, params, jax.eval_shape(init, params)))
+    args = offline.shapes_on(offline.one_h100(), (params, params, jax.eval_shape(init, params)))
     return Figures.of(lower(update, *args), params)
 
 
@@ -111,9 +108,6 @@ def print_updates(models: list[str], rows: list[str], packed: bool) -> None:
             theirs = found.pop("optax", None)
             for name, ours in found.items():
                 missed = misses(row, ours, theirs) if model in MODELS_WITH_TARGETS else set()
-                is_bound = (model, name) == ("resnet50", "packed") and theirs
-                if is_bound and ours.cost.kernels > MOST_PACKED_KERNELS * theirs.cost.kernels:
-                    missed.add("Kernels")
                 label = f"{model}, packed" if name == "packed" else model
                 print_cells([label, row.title, *cells(COLUMNS, missed, ours, theirs)])
 

@@ -20,17 +20,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import models
-import networks
 import numpy as np
-import step as step_benchmark
-from checks import CHECKS
-from loops import Task, with_nfopt, with_optax
-from models import Params, Shapes
-from report import count, describe_machine
-from rows import ROWS, Row
-from timing import Peer, Runner, lower
-from torch_peer import TorchPeer, torch_device
+
+from common import models, networks
+from common.models import Params, Shapes
+from common.report import count, describe_machine
+from common.rows import ROWS, Row
+from common.timing import Peer, Runner, lower
+from common.torch_peer import TorchPeer, torch_device
+from times import updates as step_benchmark
+from times.checks import CHECKS
+from times.loops import Task, with_nfopt, with_optax
 
 QUEUED_STEPS = 12  # a multiple of the rows' periods, and under JAX's limit of 32 queued programs
 STALL_SECONDS, MOST_STALLS = 0.015, 16

@@ -132,6 +132,6 @@ def test_tests_mirror_the_package_and_import_no_test():
     folders = {path.parent.name for path in ROOT.glob("tests/*/test_*.py")}
     packages = {path.parent.name for path in PACKAGE.glob("*/__init__.py")}
     assert folders == packages | {"benchmarks", "examples"}
-    for path in (*ROOT.glob("tests/**/*.py"), *ROOT.glob("benchmarks/*.py")):
+    for path in (*ROOT.glob("tests/**/*.py"), *ROOT.glob("benchmarks/**/*.py")):
         imported = [ast.unparse(x) for x in nodes(path, ast.Import | ast.ImportFrom)]
         assert [line for line in imported if re.search(r"\btest_", line)] == [], path

@@ -113,6 +113,7 @@ class Folder:
                     is_ours = _is_unfinished(names) and STEP.fullmatch(name)
                     if is_ours or older.is_dead(folder, names):
                         self._clear(folder)
+                        continue
                 self._tidy.add(name)
             yield was_begun
 

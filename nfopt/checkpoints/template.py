@@ -124,7 +124,9 @@ class Template:
         omitted = (
             k for k, x in self._wanted.items() if plain.was_omitted(x, self._content["omits"])
         )
-        if paths := ["/".join(keys) for keys in omitted if not plain.is_plain(self._wanted[keys])]:
+        stored = {tuple(entry["keys"]) for entry in self.entries}
+        omitted = (k for k in omitted if k not in stored and not plain.is_plain(self._wanted[k]))
+        if paths := ["/".join(keys) for keys in omitted]:
             warnings.warn(
                 f"{place} is from a release that did not save the object at {some(paths)}, so that "
                 "comes from the template.",

@@ -233,7 +233,7 @@ def test_large_states_are_made_in_place(kind, capfd, monkeypatch):
 
 
 def test_zero_leaves_an_eighth_of_resnet50s_state_on_each_device():
-    models = runpy.run_path(str(ROOT / "benchmarks" / "models.py"))
+    models = runpy.run_path(str(ROOT / "benchmarks" / "common" / "models.py"))
     params = {
         module: {name: jax.ShapeDtypeStruct(shape, "float32") for name, shape in arrays.items()}
         for module, arrays in models["resnet50"]().items()

@@ -10,7 +10,8 @@ import nfopt
 from tests.support.paths import import_from
 
 compiled = import_from("benchmarks", "compiled")
-models, large, offline = (import_from("benchmarks", x) for x in ("models", "large", "offline"))
+models = import_from("benchmarks", "common.models")
+large, offline = compiled.large, compiled.offline
 
 pytestmark = pytest.mark.skipif(not offline.is_installed(), reason=offline.MISSING)
 

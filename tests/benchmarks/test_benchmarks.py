@@ -14,11 +14,11 @@ from nfopt.rules.registry import RULES
 from nfopt.wrappers.base import WRAPPERS
 from tests.support.paths import ROOT, import_from
 
-models = import_from("benchmarks", "models")
-benchmark = import_from("benchmarks", "step")
-wrappers = import_from("benchmarks", "wrappers")
+models = import_from("benchmarks", "common.models")
+benchmark = import_from("benchmarks", "times.updates")
+peers = import_from("benchmarks", "common.peers")
 on_device = import_from("benchmarks", "on_device")
-train_step = import_from("benchmarks", "train_step")
+train_step = import_from("benchmarks", "times.train_steps")
 
 
 @pytest.mark.parametrize(
@@ -87,7 +87,7 @@ def test_a_check_on_a_device_fails_for_a_wrong_rule(monkeypatch):
 def test_the_run_on_a_device_needs_no_peer():
     hidden = dict.fromkeys(["optax", "torch", "haiku", "tree", "ruamel"])
     code = (
-        f"import sys; sys.modules.update({hidden}); import on_device, models;"
+        f"import sys; sys.modules.update({hidden}); import on_device; from common import models;"
         "print(*on_device.ROWS['clip'].updates(models.abstract(models.gpt())))"
     )
     found = subprocess.check_output(
@@ -125,8 +125,8 @@ def test_the_train_steps_agree(small_model):
         (benchmark.ROWS["agc"], "weight_decay"),
         (benchmark.ROWS["adamw"], "weight_decay"),
         (benchmark.ROWS["clip"], "clip_norm"),
-        (wrappers.with_lookahead(wrappers.CHECKED_K), "lookahead"),
-        (wrappers.with_accumulate(wrappers.CHECKED_K), "accumulate"),
+        (peers.with_lookahead(2), "lookahead"),
+        (benchmark.ROWS["accumulate"], "accumulate"),
     ],
 )
 def test_benchmark_refuses_peers_that_do_different_work(small_model, pair, left_out):
@@ -135,29 +135,13 @@ def test_benchmark_refuses_peers_that_do_different_work(small_model, pair, left_
         lazy.checked_peers(*small_model)
 
 
-@pytest.mark.parametrize(
-    ("name", "ms", "last_line"),
-    [
-        ("lookahead", [2, 3], [2, 3, "no slower: met"]),
-        ("skip", [1, 4, 3, 5], [2, 1, "no slower: **missed**"]),
-        ("accumulate", [10, 20, 4, 18], [0.4, 0.9, "at most 0.5: met"]),
-    ],
-)
-@pytest.mark.sampled(2)
-def test_wrapper_benchmark_agrees_with_optax_and_judges_the_times(
-    monkeypatch, small_model, name, ms, last_line
-):
-    def run_and_give_times(peers, rounds):
-        for peer in peers:
-            peer.run(10)
-        return np.array(ms)[:, None] / 1000
-
-    monkeypatch.setattr(wrappers, "take_turns", run_and_give_times)
-    *_, ours, theirs, target = wrappers.ROWS[name](*small_model, 1)[-1].cells("gpt")
-    assert [float(ours.split()[0]), float(theirs.split()[0]), target] == last_line
-
-
-def test_wrapper_benchmark_refuses_timed_steps_that_sync(monkeypatch, small_model):
-    monkeypatch.setattr(wrappers, "NEVER", 3)
-    with pytest.raises(SystemExit, match="the slow weights moved"):
-        wrappers.lookahead(*small_model, 1)
+def test_a_comparison_is_judged_by_its_median_ratio(monkeypatch, capsys):
+    timing = import_from("benchmarks", "common.timing")
+    monkeypatch.setattr(
+        timing, "take_turns", lambda *a, **k: np.array([[2, 3, 40], [2, 2, 2]]) / 1e3
+    )
+    for most in (1.5, 1.4):
+        timing.print_comparison("a / b", (None, None), 3, most)
+    met, missed = capsys.readouterr().out.splitlines()
+    assert met == "| a / b | 3 / 2 | 1.50 (1.25 to 10.75) | at most 1.5 |"
+    assert missed.endswith("| **at most 1.4** |")

@@ -12,7 +12,7 @@ from tests.support.idx_files import write_idx
 from tests.support.paths import ROOT, import_from
 
 convergence, language, published, recipes, sam, spikes, state_size, tuning = (
-    import_from("benchmarks", name)
+    import_from("benchmarks", f"training.{name}")
     for name in (
         *("convergence", "language", "published", "recipes", "sam_label_noise", "spikes"),
         *("state_size", "tuning"),

@@ -1,4 +1,4 @@
-"""The example trainer under signals and kills: a short form of benchmarks/kill_and_resume.py."""
+"""The example trainer under signals and kills: a short form of the benchmark kill_and_resume."""
 
 import subprocess
 import sys
@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.paths import ROOT
 
-SCRIPT = ROOT / "benchmarks" / "kill_and_resume.py"
+SCRIPT = ROOT / "benchmarks" / "trained.py"
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
@@ -15,7 +15,16 @@ SCRIPT = ROOT / "benchmarks" / "kill_and_resume.py"
 @pytest.mark.exhaustive
 def test_trainer_ends_as_if_it_had_never_been_stopped():
     trainer = ["--devices", "2", "--parallel", "zero", "--batch-size", "4"]
-    command = [sys.executable, SCRIPT, "--kills", "1", "--signals", "SIGTERM", *trainer]
+    command = [
+        sys.executable,
+        SCRIPT,
+        "kill_and_resume",
+        "--kills",
+        "1",
+        "--signals",
+        "SIGTERM",
+        *trainer,
+    ]
     result = subprocess.run(command, capture_output=True, text=True, timeout=900)
     assert result.returncode == 0, result.stderr
     assert "equals the unbroken run's bit for bit" in result.stdout

@@ -1,6 +1,6 @@
 """Times whole train steps of the example models beside hand-written optax steps.
 
-uv run benchmarks/train_step.py
+uv run benchmarks/timed.py train_steps
 """
 
 import argparse
@@ -14,23 +14,24 @@ import haiku as hk
 import jax
 import numpy as np
 import optax
-from loops import Task, with_nfopt, with_optax
-from models import Params
-from peers import check_agreement
-from report import count, describe_machine, print_cells, print_header
-from rows import ROWS
-from timing import Spread, take_turns
 
-sys.path.append(str(Path(__file__).parent.parent / "examples"))
+from common.models import Params, params_and_grads, resnet50
+from common.peers import check_agreement
+from common.report import count, describe_machine, print_header
+from common.rows import ROWS
+from common.timing import COMPARISON, print_comparison
+from times.loops import Task, with_nfopt, with_optax
+
+sys.path.append(str(Path(__file__).parents[2] / "examples"))
 
 import convnet
 import transformer
 
 DEVICES = 4
-COLUMNS = ("Model", "Parameters", "Update", "Devices", "nfopt, ms", "optax, ms", "Speed-up")
+MOST_HOST_TIME = 1.05  # of optax's
 LEGEND = """\
 The models are the examples', as they are and widened, so that the update is a larger share of the
-step. The speed-up is the median over at most {rounds} rounds, with its quartiles."""
+step. With tiny arrays, a step's time is the host's."""
 
 
 def conv_task(widen: int) -> Task:
@@ -54,38 +55,41 @@ def transformer_task(widen: int) -> Task:
     return Task(model.apply, params, batch, ROWS["clip"])
 
 
+def host_task(row: str) -> Task:
+    """ResNet-50's tree, with two elements along each axis."""
+
+    def loss(params: Params, key: Any, batch: jax.Array) -> jax.Array:
+        return batch.mean() * sum((x * x).sum() for x in jax.tree.leaves(params))
+
+    shapes = {name: {k: (2,) * len(x) for k, x in own.items()} for name, own in resnet50().items()}
+    return Task(loss, params_and_grads(shapes)[0], np.ones(DEVICES, np.float32), ROWS[row])
+
+
 TASKS = {
     "conv net": functools.partial(conv_task, 1),
     "conv net, wide": functools.partial(conv_task, 12),
     "transformer": functools.partial(transformer_task, 1),
     "transformer, wide": functools.partial(transformer_task, 8),
+    **{f"tiny {row}": functools.partial(host_task, row) for row in ("sgd", "adamw", "nfnet")},
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rounds", type=count, default=15, help="turns for each (default 15)")
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     args = parser.parse_args()
     jax.config.update("jax_num_cpu_devices", DEVICES)
-    print_header(COLUMNS)
-    for name, make in TASKS.items():
-        task = make()
-        size = sum(x.size for x in jax.tree.leaves(task.params))
+    print_header(COMPARISON)
+    for name in args.tasks:
+        task = TASKS[name]()
         for devices in (None, math.gcd(DEVICES, jax.local_device_count())):
             ours, theirs = with_nfopt(task, devices), with_optax(task, devices)
             # One step only: after it, rounding errors flip ReLUs and grow.
             check_agreement(name, task.params, ours, {"optax": theirs}, steps=1)
-            seconds = take_turns([ours, theirs], args.rounds)
-            ms = (f"{1000 * np.median(times):.1f}" for times in seconds)
-            about = (
-                name,
-                f"{size / 1e6:.2f}M",
-                task.row.title,
-                f"pmap on {devices}" if devices else "jit on 1",
-            )
-            print_cells((*about, *ms, str(Spread.of(seconds[1] / seconds[0]))))
-    print(f"\n{LEGEND.format(rounds=args.rounds)}\n\n{describe_machine()}")
-
-
-if __name__ == "__main__":
-    main()
+            arrays = " / ".join(str(len(jax.tree.leaves(x.state))) for x in (ours, theirs))
+            way = f"pmap on {devices}" if devices else "jit"
+            title = f"{name}, {way}: nfopt / optax, with {arrays} arrays"
+            most = MOST_HOST_TIME if name.startswith("tiny") else None
+            print_comparison(title, (ours, theirs), args.rounds, most)
+    print(f"\n{LEGEND}\n\n{describe_machine()}")

@@ -8,10 +8,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from models import Params
-from timing import Init, Peer, Update
 
 import nfopt
+from common.models import Params
+from common.timing import Init, Peer, Update
 
 optax = importlib.import_module("optax") if importlib.util.find_spec("optax") else None
 

@@ -1,6 +1,6 @@
 """Times sparse embedding updates beside optax's dense Adam and PyTorch's SparseAdam.
 
-    uv run benchmarks/sparse_step.py
+    uv run benchmarks/timed.py sparse
 
 The PyTorch row needs `torch` to be installed. The run takes about 12 GB of memory.
 """
@@ -17,10 +17,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from report import count, describe_machine, print_cells, print_header
-from timing import Spread, take_turns
 
 import nfopt
+from common.report import count, describe_machine, print_header
+from common.timing import COMPARISON, print_comparison
 
 IDS, WIDTH, LR = 4096, 64, 1e-3
 BATCHES = 64  # Steps cycle through these, so that the touched rows are not already in the cache.
@@ -104,21 +104,6 @@ def update_loops(rows: int) -> tuple[Loop, Loop]:
     return ours, theirs
 
 
-def compare(title: str, loops: tuple[Loop, Loop], rounds: int, low: float, high: float) -> None:
-    """Prints the second loop's time over the first's, which should be in [low, high]."""
-    seconds = take_turns(loops, rounds, equal_time=True)
-    ratio, times = Spread.of(seconds[1] / seconds[0]), 1000 * np.median(seconds, axis=1)
-    target = f"at least {low:g}" if low else f"at most {high:g}"
-    print_cells(
-        [
-            title,
-            f"{times[0]:.2f} / {times[1]:.2f}",
-            f"{ratio.median:.2f} ({ratio.low:.2f} to {ratio.high:.2f})",
-            f"{target}: {'met' if low <= ratio.median <= high else '**missed**'}",
-        ]
-    )
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rows", type=count, default=1_000_000)
@@ -126,20 +111,16 @@ def main() -> None:
     args = parser.parse_args()
     rows, rounds = args.rows, args.rounds
 
-    print_header(["First / second", "Step, ms", "Second over first (quartiles)", "Target"])
+    print_header(COMPARISON)
     ours = train_loop(rows, sparse=True)
-    compare("Train step: nfopt / optax", (ours, train_loop(rows, False)), rounds, 30, np.inf)
+    print_comparison("Train step: nfopt / optax", (ours, train_loop(rows, False)), rounds, 1 / 30)
     if importlib.util.find_spec("torch"):
-        compare("Update alone: nfopt / PyTorch", update_loops(rows), rounds, 1, np.inf)
+        print_comparison("Update alone: nfopt / PyTorch", update_loops(rows), rounds, 1)
     large = train_loop(10 * rows, sparse=True)
-    compare(f"Train step: {rows:,} / {10 * rows:,} rows", (ours, large), rounds, 0, 1.5)
+    print_comparison(f"Train step: {10 * rows:,} / {rows:,} rows", (large, ours), rounds, 1.5)
     temp = [loop.advance.memory_analysis().temp_size_in_bytes / 1e6 for loop in (ours, large)]
     print(
         f"\n{IDS:,} ids in a table of {rows:,} x {WIDTH} ({rows * WIDTH * 4 / 1e6:.0f} MB). XLA's "
         f"temporary memory for the train step is {temp[0]:.1f} MB, and {temp[1]:.1f} MB with ten "
         f"times the rows.\n\n{describe_machine()}"
     )
-
-
-if __name__ == "__main__":
-    main()

@@ -7,8 +7,9 @@ from typing import Any
 
 import jax
 import numpy as np
-from models import Params
-from timing import STALL_PRODUCTS, STALL_SIZE, Runner
+
+from common.models import Params
+from common.timing import STALL_PRODUCTS, STALL_SIZE, Runner
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """The example transformer with a few corrupt batches, with and without SkipSpikes.
 
-    uv run benchmarks/spikes.py --train TRAIN.txt --valid VALID.txt
+    uv run benchmarks/trained.py spikes --train TRAIN.txt --valid VALID.txt
 
 A corrupt batch is one word, repeated. The optimizer is AdamW, at the rate that suits the clean run.
 """
@@ -14,11 +14,11 @@ from typing import Any
 
 import jax
 import numpy as np
-from report import count, describe_machine, print_cells, print_header
 
 import nfopt
+from common.report import count, describe_machine, print_cells, print_header
 
-sys.path.append(str(Path(__file__).parent.parent / "examples"))
+sys.path.append(str(Path(__file__).parents[2] / "examples"))
 
 import text
 import transformer
@@ -79,7 +79,3 @@ def main(argv: list[str] | None = None) -> None:
             cells += [f"{losses.mean():.3f} ± {losses.std():.3f}", f"{skipped.mean():.1f}"]
         print_cells(cells)
     print(f"\nMeans and standard deviations over {args.seeds} seeds. {describe_machine()}")
-
-
-if __name__ == "__main__":
-    main()

@@ -15,7 +15,7 @@ import numpy as np
 
 import nfopt
 
-sys.path.insert(0, str(Path(__file__).parent.parent))  # ahead of any installed `tests` package
+sys.path.insert(0, str(Path(__file__).parents[2]))  # ahead of any installed `tests` package
 
 from tests.support import cases, lazy_rules, reference_matrices, reference_sketch
 from tests.support.lazy_rules import normal

@@ -1,14 +1,15 @@
 """A whole train step from `make_train_step`, and the same one written by hand with optax."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-from models import Params
-from rows import Row
-from timing import Runner
 
 import nfopt
+from common.models import Params
+from common.rows import Row
+from common.timing import Runner
 
 
 class Task(NamedTuple):
@@ -23,16 +24,19 @@ class Loop(Runner):
 
     def __init__(self, step: Any, state: Any, batch: Any, gather: Callable[[Any], Any]) -> None:
         self.step, self.state, self.batch, self.gather = step, state, batch, gather
+        # Simulated devices deadlock on a long queue. nfopt's step waits for them by itself.
+        is_simulated = jax.default_backend() == "cpu" and gather is nfopt.gather
+        self.waits = itertools.cycle([False] * 7 + [is_simulated])
 
     @property
     def params(self) -> Params:
         return self.gather(self.state)[0]
 
     def launch(self, steps: int) -> None:
-        for index in range(steps):
+        for _ in range(steps):
             self.state, self.metrics = self.step(self.state, self.batch)
-            if index % 8 == 7 and jax.default_backend() == "cpu":
-                self.wait()  # Simulated devices deadlock on a long queue.
+            if next(self.waits):
+                self.wait()
 
     def wait(self) -> None:
         jax.block_until_ready(self.metrics)

@@ -1,6 +1,6 @@
 """Perplexity of the example language model with exact, lazy and sketched embedding state.
 
-    uv run benchmarks/sketch_quality.py --train TRAIN.txt --valid VALID.txt
+    uv run benchmarks/trained.py sketch_quality --train TRAIN.txt --valid VALID.txt
 
 The first half of the validation text picks rates, and the second half gives the figures.
 """
@@ -15,7 +15,7 @@ import numpy as np
 
 import nfopt
 
-sys.path.append(str(Path(__file__).parent.parent / "examples"))
+sys.path.append(str(Path(__file__).parents[2] / "examples"))
 
 import language_model as lm
 import text
@@ -94,7 +94,3 @@ def main() -> None:
         f"\nMeans and standard deviations over {args.seeds} seeds, and the excess over lazy Adam. "
         f"{len(corpus.train):,} training words, {corpus.vocabulary:,} rows."
     )
-
-
-if __name__ == "__main__":
-    main()

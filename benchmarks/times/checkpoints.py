@@ -1,6 +1,6 @@
 """Times saving and restoring a checkpoint, beside plain Orbax on the same arrays.
 
-    python benchmarks/checkpoint.py --gigabytes 1
+    python benchmarks/timed.py checkpoints --gigabytes 1
 
 The state is Adam's, of random numbers. Restores read from the page cache, where the disk hides
 the least of what the checksums cost.
@@ -18,10 +18,10 @@ from typing import Any
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
-import report
-from timing import Spread
 
 import nfopt
+from common import report
+from common.timing import Spread
 from nfopt.arrays.trees import count_bytes
 
 TARGET = 1.15
@@ -130,7 +130,3 @@ def main() -> None:
         f"{equal:.2f} s with equal ones: {distinct / equal:.2f} times, "
         f"{verdict(distinct / equal, FIRST_TARGET)}."
     )
-
-
-if __name__ == "__main__":
-    main()

@@ -14,9 +14,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from common.report import judged, print_cells
+
 TURN_SECONDS = 0.1  # a turn repeats a quick step until it lasts about this long
 ROUND_SECONDS = 1.0  # where rounds take longer on average, there are fewer
 LEAST_ROUNDS = 3
+COMPARISON = ("First / second", "ms", "First over second (quartiles)", "Target (bold: missed)")
 STALL_SIZE, STALL_PRODUCTS = 8192, 12  # a unit of other work: about 15 ms on an H100
 
 Init = Callable[[Any], Any]  # params -> states
@@ -132,3 +135,14 @@ def take_turns(
         for index in np.roll(range(len(peers)), round_):
             seconds[-1][index] = peers[index].run(steps[index])
     return np.array(seconds).T
+
+
+def print_comparison(
+    title: str, pair: Sequence[Any], rounds: int, most: float | None = None
+) -> None:
+    """A line under `COMPARISON`: the first one's time over the second's, which should be `most`."""
+    seconds = take_turns(pair, rounds, equal_time=True)
+    ratio = Spread.of(seconds[0] / seconds[1])
+    times = " / ".join(f"{1000 * np.median(own):.3g}" for own in seconds)
+    target = judged(f"at most {most:.3g}", ratio.median <= most) if most else ""
+    print_cells((title, times, str(ratio), target))

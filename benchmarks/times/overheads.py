@@ -1,6 +1,6 @@
-"""Times what is not the compiled update: eager steps, many arrays and groups, and the import.
+"""Times what is not the compiled update: eager steps, many arrays and shapes, and the import.
 
-uv run benchmarks/overheads.py
+uv run benchmarks/timed.py overheads
 """
 
 import os
@@ -8,17 +8,17 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
 import numpy as np
-from models import linear, params_and_grads, resnet50
-from report import describe_machine, print_cells, print_header
-from rows import ROWS
-from timing import Spread, take_turns
 
 import nfopt
+from common.models import linear, params_and_grads, resnet50
+from common.report import describe_machine, judged, print_cells, print_header
+from common.rows import ROWS
+from common.timing import COMPARISON, lower, print_comparison
 
 ROUNDS = 7
 GROUPS = 100
@@ -28,7 +28,6 @@ start = time.perf_counter()
 import nfopt
 print(time.perf_counter() - start)
 """
-Line = tuple[str, str, str, str, bool]  # the measure, its times, its figure, the target, if met
 
 
 class Repeated:
@@ -48,23 +47,31 @@ class Repeated:
         return seconds / steps
 
 
-def compared(first: Repeated, second: Repeated) -> tuple[str, Spread]:
-    """Their times, and the second's over the first's."""
-    seconds = take_turns([first, second], ROUNDS, equal_time=True)
-    times = " / ".join(f"{1000 * np.median(own):.1f}" for own in seconds)
-    return times, Spread.of(seconds[1] / seconds[0])
-
-
-def eager() -> Iterator[Line]:
+def eager() -> None:
     params, grads = params_and_grads(resnet50())
     for row in (ROWS["sgd"], ROWS["adamw"], ROWS["clip"]):
         opt = nfopt.from_config(params, row.config)
-        times, ratio = compared(
-            Repeated(opt.step, params, grads, opt.states()),
-            Repeated(row.optax_step, params, grads, row.equivalent.init(params)),
-        )
-        title = f"Eager {row.title}, nfopt / optax"
-        yield title, times, str(ratio), "at least 2", ratio.median >= 2
+        ours = Repeated(opt.step, params, grads, opt.states())
+        theirs = Repeated(row.optax_step, params, grads, row.equivalent.init(params))
+        print_comparison(f"Eager {row.title}: nfopt / optax", (ours, theirs), ROUNDS, 0.5)
+
+
+def distinct_shapes() -> None:
+    def matrices(rows: Iterable[int]) -> dict[str, jax.Array]:
+        return {f"w{i}": jax.device_put(np.ones((n, 8), np.float32)) for i, n in enumerate(rows)}
+
+    def compiling(init: Any, update: Any) -> Repeated:
+        args = (distinct, distinct, jax.eval_shape(init, distinct))
+        return Repeated(lambda: lower(update, *args).compile(), cold=True)
+
+    distinct, equal = matrices(range(2, 102)), matrices([52] * 100)
+    pair = [compiling(*update) for update in ROWS["adamw"].updates(distinct).values()]
+    print_comparison("Tracing and compiling 100 shapes: nfopt / optax", pair, ROUNDS, 1.3)
+    opts = [(nfopt.AdamW(params, 1e-3), params) for params in (distinct, equal)]
+    pair = [Repeated(opt.init, params, cold=True) for opt, params in opts]
+    print_comparison("init: 100 shapes / one", pair, ROUNDS, 3)
+    pair = [Repeated(opt.adopt, params, opt.states(), cold=True) for opt, params in opts]
+    print_comparison("adopt: 100 shapes / one", pair, ROUNDS, 3)
 
 
 def tasks(arrays: int) -> dict[str, Repeated]:
@@ -91,30 +98,24 @@ def tasks(arrays: int) -> dict[str, Repeated]:
     }
 
 
-def scaling() -> Iterator[Line]:
+def scaling() -> None:
     few, many = tasks(1000), tasks(10_000)
     for name in few:
-        times, ratio = compared(few[name], many[name])
-        title = f"{name}, 1,000 / 10,000 arrays in {GROUPS} groups"
-        yield title, times, str(ratio), "at most 12", ratio.median <= 12
+        title = f"{name}: 10,000 / 1,000 arrays in {GROUPS} groups"
+        print_comparison(title, (many[name], few[name]), ROUNDS, 12)
 
 
-def importing() -> Iterator[Line]:
+def importing() -> None:
     with tempfile.TemporaryDirectory() as folder:  # With bytecode, as an installed package has.
         env = os.environ | {"PYTHONPYCACHEPREFIX": folder, "PYTHONDONTWRITEBYTECODE": ""}
         command = [sys.executable, "-c", IMPORT]
         runs = [float(subprocess.check_output(command, env=env)) for _ in range(1 + ROUNDS)]
-    seconds = np.median(runs[1:])
-    yield "import nfopt, after jax", f"{1000 * seconds:.0f}", "", "at most 150 ms", seconds <= 0.15
+    ms = 1000 * np.median(runs[1:])
+    print_cells(("import nfopt, after jax", f"{ms:.0f}", "", judged("at most 150 ms", ms <= 150)))
 
 
 def main() -> None:
-    print_header(("Measure", "ms", "Ratio", "Target"))
-    for lines in (eager, scaling, importing):
-        for *cells, target, met in lines():
-            print_cells((*cells, f"{target}: {'met' if met else '**missed**'}"))
+    print_header(COMPARISON)
+    for print_lines in (eager, distinct_shapes, scaling, importing):
+        print_lines()
     print(f"\n{describe_machine()}")
-
-
-if __name__ == "__main__":
-    main()

@@ -4,7 +4,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from models import Params
+
+from common.models import Params
 
 Arrays = dict[str, jax.Array]
 HEAD_SIZE = 64

@@ -1,6 +1,6 @@
 """Repeats four published runs on Fashion-MNIST, and compares the test accuracies.
 
-    uv run benchmarks/published.py FOLDER --results published.jsonl
+    uv run benchmarks/trained.py published FOLDER --results published.jsonl
 
 FOLDER has the four IDX files (Xiao, Rasul and Vollgraf, 2017). The runs are DeepOBS's 2c2d, from
 Schmidt, Schneider and Hennig, "Descending through a Crowded Valley", ICML 2021. Nothing is tuned.
@@ -16,12 +16,12 @@ import haiku as hk
 import jax
 import numpy as np
 import optax
-import saved
-from report import count, describe_machine, judged, print_cells, print_header
 
 import nfopt
+from common.report import count, describe_machine, judged, print_cells, print_header
+from training import saved
 
-sys.path.append(str(Path(__file__).parent.parent / "examples"))
+sys.path.append(str(Path(__file__).parents[2] / "examples"))
 
 import idx
 
@@ -116,7 +116,3 @@ def main(argv: list[str] | None = None) -> None:
         f"\nTest accuracy in %, over {args.seeds} seeds. Bold figures are over {MOST_APART:g} "
         f"point from the published mean. {describe_machine()}"
     )
-
-
-if __name__ == "__main__":
-    main()

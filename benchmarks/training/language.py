@@ -14,14 +14,14 @@ from typing import Any
 import haiku as hk
 import jax
 import numpy as np
-import saved
-from recipes import Recipe
-from report import count
-from tuning import search
 
 import nfopt
+from common.report import count
+from training import saved
+from training.recipes import Recipe
+from training.tuning import search
 
-sys.path.append(str(Path(__file__).parent.parent / "examples"))
+sys.path.append(str(Path(__file__).parents[2] / "examples"))
 
 import text
 import transformer

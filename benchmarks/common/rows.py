@@ -12,9 +12,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from models import Params
-from peers import ADAMW, CHECKED_STEPS, TOLERANCE, Pair, check_agreement, optax, with_lookahead
-from torch_peer import Torch
+
+from common.models import Params
+from common.peers import (
+    ADAMW,
+    CHECKED_STEPS,
+    TOLERANCE,
+    Pair,
+    check_agreement,
+    optax,
+    with_lookahead,
+)
+from common.torch_peer import Torch
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Loss against the bytes of the state, for every rule and storage, on a transformer.
 
-    uv run benchmarks/state_size.py --train TRAIN.txt --valid VALID.txt --plot state_size.png
+    uv run benchmarks/trained.py state_size --train TRAIN.txt --valid VALID.txt --plot FILE.png
 
 `language.py` has the method. A narrow state runs at the rate that was tuned in float32.
 """
@@ -8,9 +8,10 @@
 from pathlib import Path
 
 import numpy as np
-from language import Task, Trainer, make_parser, spread
-from recipes import OLDER, RECIPES, RULES
-from report import describe_machine, print_cells, print_header
+
+from common.report import describe_machine, print_cells, print_header
+from training.language import Task, Trainer, make_parser, spread
+from training.recipes import OLDER, RECIPES, RULES
 
 MARKERS = {"float32": "o", "bfloat16": "s", "int8": "^"}
 MOST_STATE = 0.15  # of AdamW's
@@ -70,7 +71,3 @@ def main(argv: list[str] | None = None) -> None:
     if args.plot:
         plot(args.plot, found)
     print(f"\nMeans and standard deviations over {args.seeds} seeds. {describe_machine()}")
-
-
-if __name__ == "__main__":
-    main()

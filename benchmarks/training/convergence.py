@@ -1,6 +1,6 @@
 """The steps and the time that each recipe needs to reach tuned AdamW's loss, on a transformer.
 
-    uv run benchmarks/convergence.py --train TRAIN.txt --valid VALID.txt --results runs.jsonl
+    uv run benchmarks/trained.py convergence --train TRAIN.txt --valid VALID.txt --results FILE
 
 `language.py` has the method, and `recipes.py` the recipes. Seconds are the processor's, over all
 its cores: pin the run to one, as with `taskset -c 0`.
@@ -9,9 +9,10 @@ its cores: pin the run to one, as with `taskset -c 0`.
 from pathlib import Path
 
 import numpy as np
-from language import Task, Trainer, make_parser, spread
-from recipes import RECIPES, RULES, VARIANTS
-from report import describe_machine, judged, print_cells, print_header
+
+from common.report import describe_machine, judged, print_cells, print_header
+from training.language import Task, Trainer, make_parser, spread
+from training.recipes import RECIPES, RULES, VARIANTS
 
 SHARES = [0.75, 0.5, 0.375]  # of AdamW's steps
 TARGET = 2
@@ -86,7 +87,3 @@ def main(argv: list[str] | None = None) -> None:
         f"\nMeans and standard deviations over {args.seeds} seeds. Bold gains are under {TARGET}. "
         + describe_machine()
     )
-
-
-if __name__ == "__main__":
-    main()

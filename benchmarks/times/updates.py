@@ -1,7 +1,7 @@
 """Times the jitted, donated update beside optax, PyTorch and the memory limit, as one table.
 
-uv run --with torch benchmarks/step.py --plot step.png
-uv run benchmarks/step.py --rows sgd agc --models resnet50 --rounds 30
+uv run --with torch benchmarks/timed.py updates --plot step.png
+uv run benchmarks/timed.py updates --rows sgd agc --models resnet50 --rounds 30
 """
 
 import functools
@@ -12,8 +12,9 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
-from models import MODELS, Params, params_and_grads
-from report import (
+
+from common.models import MODELS, Params, params_and_grads
+from common.report import (
     MODELS_WITH_TARGETS,
     describe_machine,
     judged,
@@ -21,9 +22,9 @@ from report import (
     print_header,
     timing_parser,
 )
-from rows import ROWS, Row
-from timing import Peer, Spread, take_turns
-from torch_peer import TorchPeer, torch_device
+from common.rows import ROWS, Row
+from common.timing import Peer, Spread, take_turns
+from common.torch_peer import TorchPeer, torch_device
 
 MIN_MEAN_SPEEDUP = 2
 STREAM_BYTES = 2**28  # of each of two operands: far more than any cache
@@ -201,7 +202,3 @@ def main() -> None:
     print(f"\n{mean_speedups(results)}\n\n{legend}\n\n{describe_machine()}")
     if args.plot:
         plot(results, args.plot)
-
-
-if __name__ == "__main__":
-    main()

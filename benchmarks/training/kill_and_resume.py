@@ -1,6 +1,6 @@
 """Kills the example trainer at random moments, and checks that nothing is lost.
 
-    uv run benchmarks/kill_and_resume.py --kills 50
+    uv run benchmarks/trained.py kill_and_resume --kills 50
 
 Until its last restart, the trainer saves every second step, so that many kills fall inside a save.
 Each restart must go on from the newest finished checkpoint, and the last state must equal an
@@ -22,7 +22,7 @@ import numpy as np
 
 import nfopt
 
-TRAIN = Path(__file__).parent.parent / "examples" / "train.py"
+TRAIN = Path(__file__).parents[2] / "examples" / "train.py"
 STEPS_PER_KILL = 12
 PATIENCE = 600  # seconds
 
@@ -112,7 +112,3 @@ def main() -> None:
         f"Survived {args.kills} kills, at least {inside_saves} of them inside a save. After "
         f"{steps} steps the state equals the unbroken run's bit for bit."
     )
-
-
-if __name__ == "__main__":
-    main()

@@ -1,6 +1,7 @@
 """What the benchmarks' command lines share: their options and their Markdown tables."""
 
 import argparse
+import importlib
 import os
 import platform
 import re
@@ -9,9 +10,19 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 import jax
-from models import MODELS
+
+from common.models import MODELS
 
 MODELS_WITH_TARGETS = ("resnet50", "gpt")
+
+
+def run_one_of(doc: str, package: str, names: list[str]) -> None:
+    """Calls the `main` of the module that the first argument names, with the other arguments."""
+    parser = argparse.ArgumentParser(description=doc.splitlines()[0])
+    parser.add_argument("name", choices=names)
+    name = parser.parse_args(sys.argv[1:2]).name
+    sys.argv[:2] = [f"{sys.argv[0]} {name}"]
+    sys.exit(importlib.import_module(f"{package}.{name}").main())
 
 
 def count(text: str) -> int:
@@ -28,12 +39,6 @@ def timing_parser(doc: str, rows: Collection[str]) -> argparse.ArgumentParser:
     add("--models", nargs="+", choices=MODELS, default=list(MODELS))
     add("--rounds", type=count, default=20, help="turns for each peer (default 20)")
     return parser
-
-
-def verdict(model: str, target: str, met: bool) -> str:
-    if model not in MODELS_WITH_TARGETS:
-        return "none"
-    return f"{target}: {'met' if met else '**missed**'}"
 
 
 def describe_machine() -> str:

@@ -1,6 +1,6 @@
 """Tests the claim that SAM resists label noise (Foret et al., arXiv:2010.01412).
 
-    uv run benchmarks/sam_label_noise.py FOLDER --results sam.jsonl
+    uv run benchmarks/trained.py sam_label_noise FOLDER --results sam.jsonl
 
 FOLDER has Fashion-MNIST's four IDX files. An MLP learns a part of it, at half the resolution, with
 40% of the labels replaced by wrong ones. SAM perturbs by parts of each batch, of several sizes.
@@ -16,13 +16,13 @@ import haiku as hk
 import jax
 import numpy as np
 import optax
-import saved
-from report import count, describe_machine, judged, print_cells, print_header
-from tuning import Setting, search
 
 import nfopt
+from common.report import count, describe_machine, judged, print_cells, print_header
+from training import saved
+from training.tuning import Setting, search
 
-sys.path.append(str(Path(__file__).parent.parent / "examples"))
+sys.path.append(str(Path(__file__).parents[2] / "examples"))
 
 import idx
 
@@ -150,7 +150,3 @@ def main(argv: list[str] | None = None) -> None:
         print_cells([*cells, f"{memorised.mean():.0f}"])
     legend = LEGEND.format(wrong=WRONG, size=len(data.train[1]), seeds=args.seeds, target=TARGET)
     print(f"\n{legend}\n\n{describe_machine()}")
-
-
-if __name__ == "__main__":
-    main()

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import networks
 import numpy as np
-import offline
-from models import Params
-from rows import ROWS
 
 import nfopt
+from common import networks
+from common.models import Params
+from common.rows import ROWS
+from cost import offline
 
 HEAD_SIZE = 128
 MOST_OF_THE_ITERATION = 1.3 / 8  # of Muon's products, for each of 8 devices

@@ -1,0 +1,1 @@
+"""What the benchmarks share: models, updates and their peers, timing, and tables."""

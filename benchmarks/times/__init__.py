@@ -1,0 +1,1 @@
+"""How long things take. `timed.py` and `on_device.py` print it."""

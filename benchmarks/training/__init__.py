@@ -1,0 +1,1 @@
+"""How well things train. `trained.py` prints it."""
