@@ -4,6 +4,7 @@ A block whose first line is a comment with a file's name is saved under it. Ever
 checked as a config, and every `nfopt` command is run.
 """
 
+import functools
 import re
 import shlex
 import sys
@@ -16,6 +17,7 @@ import nfopt
 from nfopt.cli.main import main
 
 ROOT = Path(__file__).parent.parent
+START = ROOT / "docs" / "index.md"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -39,14 +41,27 @@ def run(page, language, code, names):
             assert main(shlex.split(command)) == 0
 
 
+@functools.cache
+def first_names():
+    """Those that the first block of Getting started makes."""
+    names = {"__name__": __name__}
+    run(START, *next(blocks(START)), names)
+    return names
+
+
+def copied(value):
+    """A page may donate its arrays."""
+    is_data = isinstance(value, dict | jax.Array)
+    return jax.device_put(value, may_alias=False) if is_data else value
+
+
 @pytest.mark.skipif(jax.device_count() < 4, reason="needs 4 devices")
 @pytest.mark.parametrize("page", [p for p in PAGES if any(blocks(p))], ids=lambda page: page.name)
 def test_the_code_runs(page, tmp_path, monkeypatch, own_registry, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
-    names, start = {"__name__": __name__}, ROOT / "docs" / "index.md"
-    for language, code in list(blocks(start))[: 0 if page == start else 2]:
-        run(start, language, code, names)
+    names = {name: x if name[0] == "_" else copied(x) for name, x in first_names().items()}
+    run(START, *list(blocks(START))[1], names)
     for language, code in blocks(page):
         run(page, language, code, names)
     sys.modules.pop("model", None)

@@ -113,8 +113,9 @@ SKETCHED = {**all_on("Adam"), "sketch": {"size": 0.75, "clean_every": 2, "track_
 GROUPS = {rule: all_on(rule) for rule in RULES} | {"narrow": NARROW, "optax": OPTAX}
 GROUPS = {"SOAP": GROUPS["SOAP"]} | GROUPS  # The first has the first of the `SPECS`.
 GROUPS["SOAP"]["max_precond_dim"] = min(SHAPE)
+# A wrapper knows no rule, so each is in one of the problems.
 PROBLEMS = {
-    "every_rule": Problem(GROUPS, WRAPPERS),
+    "every_rule": Problem(GROUPS, ["accumulate"]),
     "tables": Problem(
         {"by_rows": SKETCHED, "by_columns": SKETCHED, "by_both": all_on("SGD")},
         [key for key in WRAPPERS if key != "accumulate"],

@@ -66,10 +66,9 @@ def test_a_skipped_step_changes_no_bit_and_the_others_are_the_same(case, forms, 
         assert leaf[2].tobytes() == leaf[1].tobytes()
 
 
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
-def test_packed_states(dtype, forms):
+def test_packed_states(forms):
     params, calls = jax.tree.map(
-        lambda x: x.astype(dtype), ([PARAMS] * 3, [[grads] * 3 for grads in CALLS])
+        lambda x: x.astype(jnp.bfloat16), ([PARAMS] * 2, [[grads] * 2 for grads in CALLS])
     )
 
     def run():

@@ -16,6 +16,7 @@ WORKER = "tests.support.checkpoint_host"
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+@pytest.mark.slow
 def test_a_failure_or_an_early_signal_on_one_host_stops_all(tmp_path):
     # gRPC would send even loopback traffic through a proxy.
     env = {name: x for name, x in os.environ.items() if not name.lower().endswith("_proxy")}

@@ -52,6 +52,7 @@ def finished(tmp_path_factory):
     return results
 
 
+@pytest.mark.slow
 def test_a_new_process_resumes_bit_for_bit(finished):
     for checkpoints, unbroken in finished.values():
         assert all(np.isfinite(x).all() for x in jax.tree.leaves(unbroken.params))

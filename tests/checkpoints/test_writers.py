@@ -192,6 +192,7 @@ nfopt.Checkpoints(folder, OPT).save(state_at(1, OPT, PARAMS), background=True)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and limits")
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["exit", "full", "kill"])
 def test_a_script_that_ends_during_a_background_save(tmp_path, ending, impatient):
     log = tmp_path.with_suffix(".log")

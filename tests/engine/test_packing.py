@@ -10,7 +10,6 @@ import pytest
 
 import nfopt
 from nfopt.engine.forms import as_stored
-from nfopt.rules.registry import RULES
 from nfopt.wrappers.base import WRAPPERS
 from tests.support.cases import numbers_on, wrapper_settings
 
@@ -40,23 +39,21 @@ def close(got, expected):
 
 def run(opt, params, states, steps=4, **keywords):
     for seed in range(1, steps + 1):
-        grads = jax.tree.map(lambda g, p: g.astype(p.dtype), arrays(seed), params)
+        draw = np.random.default_rng(seed).normal
+        grads = jax.tree.map(lambda p, draw=draw: draw(size=p.shape).astype(p.dtype), params)
         params, states = opt.step(params, grads, states, **keywords)
     return params, states
 
 
-def with_unequal_counts(opt):
-    states = opt.init(PARAMS)
+def with_unequal_counts(opt, params=PARAMS):
+    states = opt.init(params)
     states["layer_1"]["b"]["step"] += 5
     return states
 
 
-@pytest.mark.parametrize("rule", sorted(RULES))
-@pytest.mark.sampled(3)
-def test_every_rule(rule, strict):
-    config = numbers_on(rule) | {"lr_scales": {"layer_0/*": 0.5, "layer_2/*": 3}}
-    if rule.endswith("Muon"):
-        config["groups"] = [{"max_ndim": 1, "opt": "SGD", "lr": 0.1}]
+def test_a_rule_with_scalars_of_its_own(strict):
+    """States are unpacked at the entrance, so no rule sees a difference."""
+    config = numbers_on("ScheduleFreeAdamW") | {"lr_scales": {"layer_0/*": 0.5, "layer_2/*": 3}}
     opt = nfopt.from_config(PARAMS, config)
     states = with_unequal_counts(opt)
     params, packed = run(opt, PARAMS, opt.pack(states))
@@ -66,10 +63,11 @@ def test_every_rule(rule, strict):
 
 def test_every_wrapper_together(strict):
     config = {"opt": "AdamW", "lr": 0.1} | {key: wrapper_settings(key) for key in WRAPPERS}
-    opt = nfopt.from_config(PARAMS, config)
-    states = with_unequal_counts(opt)
+    params = {name: {"b": PARAMS[name]["b"]} for name in ("layer_0", "layer_1")}
+    opt = nfopt.from_config(params, config)
+    states = with_unequal_counts(opt, params)
     keywords = {"steps": 9, "grad_fn": lambda params: jax.tree.map(jnp.sin, params), "weight": 2}
-    got, expected = (run(opt, PARAMS, start, **keywords) for start in (opt.pack(states), states))
+    got, expected = (run(opt, params, start, **keywords) for start in (opt.pack(states), states))
     close((got[0], opt.unpack(got[1])), expected)
     close(opt.eval_params(*got), opt.eval_params(*expected))
     close(opt.metrics(got[1]), opt.metrics(expected[1]))

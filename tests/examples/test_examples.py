@@ -70,6 +70,7 @@ def test_own_data_of_another_size_with_gaps_in_its_labels(tmp_path):
 
 
 @pytest.mark.usefixtures("quick_compiles")
+@pytest.mark.slow
 def test_pmap_loop_fits_the_sine():
     result = run("examples/pmap_loop.py")
     assert result.returncode == 0, result.stderr

@@ -9,7 +9,7 @@ import functools
 
 import numpy as np
 
-from tests.support import reference
+from tests.support import reference, reference_papers
 
 
 def global_norm(arrays):
@@ -31,7 +31,8 @@ class Loop:
     def __init__(self, params, config_of, wrappers):
         self.params, self.config_of, self.wrappers = dict(params), config_of, wrappers
         self.buffers, self.steps = collections.defaultdict(dict), collections.Counter()
-        self.count = self.skipped = 0
+        self.count = self.skipped = self.spikes = 0
+        self.recent_norms, self.moves, self.norms = [], {}, {}
         self.averages, self.slow = {}, {}
         self.window, self.pending = [], collections.defaultdict(list)
 
@@ -55,11 +56,11 @@ class Loop:
             hypers = {
                 k: x(self.count) if callable(x) else x for k, x in self.config_of(path).items()
             }
-            rule = reference.RULES[hypers.pop("opt")]
+            rule = reference_papers.RULES[hypers.pop("opt")]
             self.steps[path] += 1
-            self.params[path] = rule(
-                self.params[path], grad, self.buffers[path], self.steps[path], **hypers
-            )
+            before = self.params[path]
+            self.params[path] = rule(before, grad, self.buffers[path], self.steps[path], **hypers)
+            self.moves[path] = self.params[path] - before
         self.count += 1
 
     def updated_by(self, inner, grads):
@@ -97,6 +98,24 @@ class Loop:
         if sum(self.window) > 0:
             inner(means)
         self.window = []
+
+    def skip_spikes(self, grads, inner, window, sigmas):
+        """For lone spikes that come once half the window is full."""
+        norm, recent = global_norm(grads), self.recent_norms[-window:]
+        is_judged = len(recent) >= window / 2
+        threshold = np.mean(recent) + sigmas * np.std(recent) if is_judged else np.inf
+        self.recent_norms += [min(norm, threshold)] if np.isfinite(norm) else []
+        if np.isfinite(norm) and norm <= threshold:
+            inner(grads)
+        else:
+            self.spikes += 1
+
+    def stats(self, grads, inner):
+        inner(grads)
+        self.norms = {
+            "update_norm": global_norm(self.moves),
+            "param_norm": global_norm(self.params),
+        }
 
     def clip_norm(self, grads, inner, max_norm):
         norm = global_norm(grads)

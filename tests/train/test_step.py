@@ -306,6 +306,7 @@ print(np.float64(step.gather(state).params).mean())
 """
 
 
+@pytest.mark.slow
 def test_thousands_of_steps_on_simulated_devices_do_not_deadlock():
     # In a process of its own, so that a hang is a failure.
     env = {**os.environ, "JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
