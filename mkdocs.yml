@@ -10,7 +10,7 @@ nav:
   - Set up an optimizer:
       - Optimizers: optimizers.md
       - Groups and Hybrid: groups.md
-      - Layouts: layouts.md
+      - Reading the model: layouts.md
       - Configs: config.md
   - Train:
       - The train step: train-step.md

@@ -1,12 +1,11 @@
-# For examples/transformer.py: the fewest steps in docs/choosing.md.
+# The fewest steps in docs/choosing.md, for any model from nfopt.read_model.
 # Muon on the hidden matrices, and Adafactor, with rates of Adam's size, on everything else.
-# Stacked layers and Flax's attention kernels need `layouts`: see docs/layouts.md.
 opt: Adafactor
 lr: &lr {schedule: WarmupStableDecay, start_val: 0, min_val: 0, max_val: 1e-2, num_steps: 500, warmup_steps: 25, decay_steps: 200}
 multiply_by_parameter_scale: false
 min_dim_size_to_factor: 32
 groups:
-  - {name: vectors, kind: vector}
-  - {name: ends, match: ["*/embeddings", "head/*"]}
-  - {name: hidden, opt: Muon, lr: *lr, scale: match_adamw, weight_decay: 0.1}
+  - {name: vectors, role: vector}
+  - {name: ends, role: [embedding, input, head]}
+  - {name: hidden, role: hidden, opt: Muon, lr: *lr, scale: match_adamw, weight_decay: 0.1}
 clip_norm: 1.0

@@ -3,8 +3,7 @@
 # The first group that fits a parameter wins. A group with its own `opt` inherits nothing.
 groups:
   - name: kernels
-    kind: matrix
-    match: ["stem/*", "block_*"]
+    role: [input, hidden]
     opt: SGD_AGC
     lr:
       schedule: WarmupCosineDecay

@@ -4,5 +4,5 @@ opt: Adam
 lr: {schedule: CosineDecay, min_val: 0, max_val: 5e-3, num_steps: 500}
 groups:
   - name: table
-    match: "*/embeddings"
+    role: embedding
     sketch: {size: 0.2, depth: 3}

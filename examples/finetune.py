@@ -92,9 +92,10 @@ def finetune(args: argparse.Namespace) -> None:
         parts = np.split(images, range(EVAL_BATCH_SIZE, len(images), EVAL_BATCH_SIZE))
         return float(np.mean(np.concatenate([predict(variables, x) for x in parts]) == labels))
 
-    opt = nfopt.from_config(params, args.config)  # Built first, so that a slip shows at once.
+    model = nfopt.read_model(net.apply, params, model_state, enlarged(data.test.images[:1]), True)
+    opt = nfopt.from_config(model, args.config)  # Built first, so that a slip shows at once.
     groups = {"head": {"match": "head/*"}, "body": {"frozen": True}}
-    head_opt = nfopt.AdamW(params, nfopt.CosineDecay(0, 0.03, args.head_steps), groups=groups)
+    head_opt = nfopt.AdamW(model, nfopt.CosineDecay(0, 0.03, args.head_steps), groups=groups)
     step = nfopt.make_train_step(loss_fn, nfopt.EMA(head_opt, 0.9))
     state = step.init(jax.random.key(args.seed), params, model_state)
     state = train(step, state, stream, args.head_steps)

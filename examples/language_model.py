@@ -48,6 +48,10 @@ def init_params(model: hk.Transformed, seed: int) -> hk.Params:
     return jax.jit(model.init)(jax.random.key(seed), np.zeros((1, CONTEXT + 1), np.int32))
 
 
+def read_model(model: hk.Transformed, params: hk.Params) -> nfopt.Model:
+    return nfopt.read_model(model.apply, params, None, np.zeros((1, CONTEXT + 1), np.int32))
+
+
 def train(
     step: nfopt.TrainStep,
     params: hk.Params,
@@ -77,7 +81,7 @@ def main() -> None:
         model = language_model(corpus.vocabulary)
         params = init_params(model, args.seed)
         log = curves.Curves(args.plot, args.log)
-        opt = log.watching(nfopt.from_config(params, args.config))
+        opt = log.watching(nfopt.from_config(read_model(model, params), args.config))
         print(opt.describe())
         print(f"{len(corpus.train):,} training words, {corpus.vocabulary:,} distinct", flush=True)
         step = nfopt.make_train_step(model, opt, sparse="*/embeddings")

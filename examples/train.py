@@ -80,8 +80,9 @@ def train(args: argparse.Namespace, stop: threading.Event) -> float:
     net = convnet(data.num_classes)
     key = jax.random.key(args.seed, impl="rbg")  # compiles much sooner than the default
     params = jax.jit(net.init)(key, data.train.images[:1])
+    model = nfopt.read_model(net.apply, params, data.train.images[:1])
     log = curves.Curves(args.plot, args.log)
-    opt = log.watching(nfopt.from_config(params, args.config))
+    opt = log.watching(nfopt.from_config(model, args.config))
 
     print(opt.describe())
     print(

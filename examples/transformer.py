@@ -28,7 +28,6 @@ DEFAULT_CONFIG = Path(__file__).parent.parent / "configs" / "muon.yaml"
 LENGTH = 32
 HEADS = 4
 BATCH_SIZE = 16
-LAYOUTS = {"layers/*": "si*o"}  # The first axis of these indexes the layers.
 
 
 class Size(NamedTuple):
@@ -75,6 +74,12 @@ def init_params(key: jax.Array, model: hk.Transformed = model) -> hk.Params:
     return model.init(key, np.zeros((1, LENGTH + 1), np.int32))
 
 
+def read_model(model: hk.Transformed = model) -> nfopt.Model:
+    """What each parameter is, from shapes alone."""
+    key, windows = jax.random.key(0), np.zeros((1, LENGTH + 1), np.int32)
+    return nfopt.read_model(model.apply, jax.eval_shape(model.init, key, windows), key, windows)
+
+
 def validation_loss(params: hk.Params, ids: np.ndarray, model: hk.Transformed = model) -> float:
     return text.mean_loss(model.apply, params, text.windows(ids, LENGTH + 1)[::LENGTH], 64)
 
@@ -95,7 +100,7 @@ def parse_args() -> argparse.Namespace:
 def train(args: argparse.Namespace, devices: list[jax.Device], stop: threading.Event) -> float:
     """On one device if `devices` is empty. Returns the validation loss."""
     corpus, key = text.load(args.text), jax.random.key(args.seed)
-    opt = nfopt.from_config(jax.eval_shape(init_params, key), args.config, layouts=LAYOUTS)
+    opt = nfopt.from_config(read_model(), args.config)
     log = curves.Curves(args.plot, args.log)
     opt = log.watching(opt)
     print(opt.describe(), flush=True)

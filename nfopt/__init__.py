@@ -38,6 +38,7 @@ from nfopt.optimizers.classes import (
 )
 from nfopt.optimizers.hybrid import Hybrid as Hybrid
 from nfopt.optimizers.samsgd import SAMSGD as SAMSGD
+from nfopt.plan.model import Model as Model, read_model as read_model
 from nfopt.rules.agc import compute_norm as compute_norm, unitwise_norm as unitwise_norm
 from nfopt.rules.base import Rule as Rule
 from nfopt.rules.registry import register as register

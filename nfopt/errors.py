@@ -1,9 +1,9 @@
-"""The error that nfopt raises for bad input, and the pieces of its messages."""
+"""The error that nfopt raises for bad input, and the pieces of its messages and tables."""
 
 import difflib
 import itertools
 import reprlib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -145,3 +145,12 @@ def located(place: str, *keys: Any) -> Iterator[None]:
         raise moved.with_traceback(error.__traceback__) from None
     except ValueError as error:
         raise NfoptError(placed(place, error), keys=keys) from error
+
+
+def table(rows: Sequence[Sequence[str]], numbers: int) -> list[str]:
+    """The rows in aligned columns, of which the last few hold numbers."""
+    rows = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    sides = "<" * (len(widths) - numbers) + ">" * numbers
+    line = "  ".join(f"{{:{side}{width}}}" for side, width in zip(sides, widths, strict=True))
+    return [line.format(*row).rstrip() for row in rows]

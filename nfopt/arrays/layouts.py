@@ -77,6 +77,10 @@ class Layout:
     def lengths(self, letters: str, shape: Shape) -> Shape:
         return tuple(shape[axis] for axis in self.axes(letters))
 
+    def without_ones(self, shape: Shape) -> str:
+        """The letters of the axes that are longer than 1. The others change no step."""
+        return "".join(x for x, length in zip(self.letters, shape, strict=True) if length > 1)
+
     def layer_shape(self, shape: Shape) -> Shape:
         """One layer as a rule sees it: `(inputs, outputs)`, `(n,)` or `()`."""
         parts = ("i", "o") if self.is_matrix else ("io",) if self.axes("io") else ()

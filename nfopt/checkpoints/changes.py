@@ -36,6 +36,12 @@ def differences(saved: Json, now: Json) -> list[str]:
     return found + by_path
 
 
+def changed_paths(saved: Json, now: Json) -> set[str]:
+    """Those whose rule, settings or layout differ."""
+    old, new = _by_path(saved), _by_path(now)
+    return {path for path in old.keys() & new.keys() if not is_alike(old[path], new[path])}
+
+
 def is_alike(old: Json, new: Json) -> bool:
     """Whether two groups have the same settings."""
     return not any(_changes(old, new))

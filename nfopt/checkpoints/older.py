@@ -114,7 +114,7 @@ def moved_by_boxes(saved: Json, now: Json) -> list[str]:
 
     Its globs did not skip a box's suffix, so they missed such arrays.
     """
-    if saved["boxed"] is not None or now["layouts"]:
+    if saved["boxed"] is not None:
         return []
     boxed = set(now["boxed"])
     rest = [x | {"paths": [p for p in x["paths"] if p not in boxed]} for x in now["groups"]]

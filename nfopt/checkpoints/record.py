@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from nfopt.checkpoints import samples
-from nfopt.engine.layout_checks import is_as_guessed
+from nfopt.engine.needs import Needs
 from nfopt.errors import NfoptError
 from nfopt.hypers import declared
 from nfopt.plan.export import as_data, write_config
@@ -58,15 +58,19 @@ def record(plan: Plan) -> Json:
     ]
     scales = {path: x.tolist() if np.ndim(x) else x for path, x in plan.scales.items()}
     content: Json = {"config": config, "groups": groups, "lr_scales": scales, "wrappers": wrappers}
-    content["layouts"] = {  # only those that change the step
-        path: layout.letters
-        for group in plan.active
-        for path, layout in group.layouts.items()
-        if (group.modifiers.over_layers or not group.cls.elementwise)
-        and not is_as_guessed(plan, path, layout)
-    }
-    content["boxed"] = list(plan.model.unboxed)
+    content["layouts"] = {p: x.letters for group in plan.active for p, x in group.layouts.items()}
+    content["model"] = {path: list(verdict) for path, verdict in plan.tree.verdicts.items()}
+    content["boxed"] = list(plan.tree.unboxed)
     return json.loads(json.dumps(as_data(content), default=_name_of))
+
+
+def as_read_by(plan: Plan, saved: Json) -> Json:
+    """A saved record, with the plan's layouts wherever the other would make the same step."""
+    needs, now, layouts = Needs(plan), record(plan)["layouts"], dict(saved["layouts"])
+    for path in plan.tree.shapes:
+        if layouts.get(path) != now.get(path) and needs.steps_alike(path, layouts.get(path)):
+            layouts[path] = now.get(path)
+    return saved | {"layouts": layouts}
 
 
 def _settings(group: Group) -> Json:

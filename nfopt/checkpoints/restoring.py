@@ -1,16 +1,20 @@
 """From a manifest and a template to the arrays to read, and from those to what `restore` gives."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
+from nfopt.arrays.layouts import Layout, is_vector
 from nfopt.checkpoints import arrays, changes, data, hosts, manifest, members, older, record
 from nfopt.checkpoints.faults import DamageError
 from nfopt.checkpoints.folder import Folder
 from nfopt.checkpoints.manifest import Json
 from nfopt.checkpoints.members import Member, Optimizers
 from nfopt.checkpoints.template import Template, without_template
+from nfopt.engine.needs import Needs
 from nfopt.errors import NfoptError, brief, located, some
 from nfopt.optimizers.holder import engine_of
+from nfopt.plan.plan import Plan
+from nfopt.plan.selectors import layouts_line
 
 T = TypeVar("T")
 
@@ -126,17 +130,41 @@ def _template(member: Member, content: Json, adopt: bool) -> Template:
     if like.opt_states is None:
         return Template(like, content, None)
     if opt is not None and not adopt:
-        now = record.record(engine_of(opt).plan)
-        if moved := older.moved_by_boxes(content["optimizer"], now):
+        plan = engine_of(opt).plan
+        saved, now = record.as_read_by(plan, content["optimizer"]), record.record(plan)
+        old_way = _old_layouts(plan, content["optimizer"], changes.changed_paths(saved, now))
+        if not old_way and (moved := older.moved_by_boxes(saved, now)):
             return Template(like, content, opt, moved)
-        _check_optimizer(content["optimizer"], now)
+        _check_optimizer(saved, now, old_way)
     return Template(like, content, member.optimizer("adopt") if adopt else None)
 
 
-def _check_optimizer(saved: Json, now: Json) -> None:
+def _old_layouts(plan: Plan, saved: Json, changed: Collection[str]) -> str:
+    """The line that reads the parameters as they were saved, if some changed by being read anew."""
+    needs, shapes = Needs(plan), plan.tree.shapes
+
+    def is_read_anew(path: str) -> bool:
+        reading, letters, shape = (
+            plan.readings[path],
+            saved["layouts"].get(path),
+            shapes[path].shape,
+        )
+        if reading.source == "layouts" or (letters and len(letters) != len(shape)):
+            return False
+        was_vector = is_vector(shape, Layout.of(letters, shape) if letters else None)
+        return was_vector != reading.is_vector or not needs.steps_alike(path, letters)
+
+    anew = {p: saved["layouts"].get(p) for p in shapes if p in changed and is_read_anew(p)}
+    if anew and not (saved["layouts"] or plan.layout_globs):
+        return 'layouts: {"*": null}'
+    return layouts_line(anew, plan.tree) if anew else ""
+
+
+def _check_optimizer(saved: Json, now: Json, old_layouts: str) -> None:
     if found := changes.differences(saved, now):
         more = f"; and {len(found) - 6} more" if len(found) > 6 else ""
+        keep = f"To keep its reading of the axes, add {old_layouts}. " if old_layouts else ""
         raise NfoptError(
-            f"It was saved with another optimizer: {'; '.join(found[:6])}{more}. If that is meant, "
-            "call restore(state, adopt=True), which keeps all that opt.adopt can."
+            f"It was saved with another optimizer: {'; '.join(found[:6])}{more}. {keep}If the "
+            "change is meant, call restore(state, adopt=True), which keeps all that opt.adopt can."
         )

@@ -47,7 +47,7 @@ def of_transformation(plan: Plan, group: Group) -> dict[str, list[float]]:
     ]
     if not group.has_group_rule or (rule.config_name and not functions):
         return {}
-    random, keys = np.random.RandomState(0), plan.model.keys  # whose numbers NumPy never changes
+    random, keys = np.random.RandomState(0), plan.tree.keys  # whose numbers NumPy never changes
     shapes = {path: [min(n, 2) for n in plan.trained[path].shape] for path in sorted(group.paths)}
     params = {path: jnp.float32(random.uniform(0.5, 2, shape)) for path, shape in shapes.items()}
 

@@ -14,13 +14,14 @@ from nfopt.config.read import build, recipe_in
 from nfopt.config.recipe import Recipe
 from nfopt.engine import describe
 from nfopt.engine.state_spec import StateSpec
-from nfopt.errors import NfoptError, brief, located, printable
+from nfopt.errors import NfoptError, brief, located, printable, table
 from nfopt.hypers import required
 from nfopt.optimizers.base import Optimizer
 from nfopt.optimizers.holder import engine_of
 from nfopt.plan import selectors
 from nfopt.plan.build import our_keys
 from nfopt.plan.by_glob import checked_factors, checked_layouts
+from nfopt.plan.model import Model
 from nfopt.plan.params import group_name
 from nfopt.plan.plan import Plan
 from nfopt.rules.registry import find_rule
@@ -43,13 +44,16 @@ def check(
     plan, spec = engine_of(opt).plan, engine_of(opt).spec
     if params is None:
         return plan, "\n".join([*_groups(plan, recipe), "", _valid(path, alone=True)])
-    if saved and (found := changes.differences(saved, record.record(plan))):
+    if saved and (
+        found := changes.differences(record.as_read_by(plan, saved), record.record(plan))
+    ):
         warnings.warn(
             f"The checkpoint was saved with another optimizer: {'; '.join(found[:6])}. To resume "
             "with this one, call restore(state, adopt=True).",
             stacklevel=1,
         )
     lines = [*_parameters(spec), "", describe.describe(spec, with_paths=False), ""]
+    params = params.params if isinstance(params, Model) else params
     lines += [*memory.report(spec, params, devices, fsdp), ""] if devices else []
     return plan, "\n".join([*lines, _memory(spec), _valid(path, alone=False)])
 
@@ -154,9 +158,8 @@ def _stand_in(top: dict[str, Any], group: dict[str, Any], rank: int) -> jax.Shap
         for x in (given.get("stack_axes"), given.get("unit_axis"))
     )
     rank = max(rank + max(stacked, 0), abs(unit) + 1, group.get("min_ndim", 0))
-    rank = min(
-        rank, group.get("max_ndim", rank), 1 if group.get("kind") == "vector" else _MOST_AXES
-    )
+    is_vector = "vector" in (group.get("kind"), *selectors.listed(group.get("role")))
+    rank = min(rank, group.get("max_ndim", rank), 1 if is_vector else _MOST_AXES)
     return jax.ShapeDtypeStruct((4,) * int(rank), jnp.float32)
 
 
@@ -168,7 +171,7 @@ def _groups(plan: Plan, recipe: Recipe) -> list[str]:
         picks = describe.settings(_selector(given, recipe))
         rows.append((group.name, describe.rule_name(group), picks or "all that is left"))
         details.append(describe.wrap(describe.group_settings(group)))
-    lines = describe.with_details(describe.table(rows, numbers=0), details)
+    lines = describe.with_details(table(rows, numbers=0), details)
     scales = [
         f"lr x {describe.factor(x)} for {glob}" for glob, x in (recipe.lr_scales or {}).items()
     ]
@@ -178,18 +181,19 @@ def _groups(plan: Plan, recipe: Recipe) -> list[str]:
 
 def _parameters(spec: StateSpec) -> list[str]:
     plan = spec.plan
-    rows = [("parameter", "shape", "layout", "rule sees", "group", "rule", "lr x", "state bytes")]
-    for path, shape in plan.model.shapes.items():
+    titles = ("parameter", "shape", *describe.READING, "group", "rule", "lr x", "state bytes")
+    rows: list[tuple[str, ...]] = [titles]
+    for path, shape in plan.tree.shapes.items():
         group, scale = plan.group_of[path], plan.scales.get(path)
         factor = "" if scale is None or not group.rule else describe.factor(scale)
         size = f"{count_bytes(spec.param_states.get(path)):,}"
         treatment = (group.name, describe.rule_name(group), factor, size)
         rows.append((path, str(shape.shape), *describe.reading(plan, path), *treatment))
-    if all(not layout and seen == shape for _, shape, layout, seen, *_ in rows[1:]):
-        return describe.table([row[:2] + row[4:] for row in rows], numbers=2)
-    return describe.table(rows, numbers=2)
+    if not describe.has_readings(plan):
+        rows = [row[:2] + row[2 + len(describe.READING) :] for row in rows]
+    return table(rows, numbers=2)
 
 
 def _memory(spec: StateSpec) -> str:
-    state, params = count_bytes(spec.tree), count_bytes(spec.plan.model.shapes)
+    state, params = count_bytes(spec.tree), count_bytes(spec.plan.tree.shapes)
     return f"State memory: {memory.size(state)}, beside {memory.size(params)} of params."

@@ -41,7 +41,7 @@ def _parser() -> argparse.ArgumentParser:
     checking = commands.choices["check"]
     checking.add_argument("config", help="a YAML, JSON or TOML file")
     add = checking.add_mutually_exclusive_group().add_argument
-    add("--model", metavar="MODULE:FUNCTION", help="returns the params, or their shapes")
+    add("--model", metavar="MODULE:FUNCTION", help="returns a Model, the params, or their shapes")
     add("--checkpoint", metavar="DIR[:KEY]", help="take the params' shapes from this run")
     checking.add_argument("--plot", metavar="FILE", type=Path, help="draw the schedules here")
     checking.add_argument("--steps", type=int, help="how far to draw; default: to their end")

@@ -10,33 +10,33 @@ from nfopt.arrays.trees import Flat, PyTree, count_bytes
 from nfopt.engine import describe
 from nfopt.engine.state_shardings import fsdp_shardings
 from nfopt.engine.state_spec import StateSpec
-from nfopt.errors import NfoptError, some
+from nfopt.errors import NfoptError, some, table
 
 
 def report(spec: StateSpec, params: PyTree, devices: int, fsdp: bool) -> list[str]:
     plan, leaves = spec.plan, Flat.of(params).leaves
-    own = {path: getattr(leaves[path], "sharding", None) for path in plan.model.shapes}
+    own = {path: getattr(leaves[path], "sharding", None) for path in plan.tree.shapes}
     own = {path: x for path, x in own.items() if shardings.axes_in(getattr(x, "spec", jax.P()))}
-    mesh = _mesh(own, plan.model.specs if fsdp else {}, devices)
+    mesh = _mesh(own, plan.tree.specs if fsdp else {}, devices)
     if fsdp:
-        arrays = Flat.of(params).rebuild(dict.fromkeys(leaves.keys() - plan.model.shapes))
+        arrays = Flat.of(params).rebuild(dict.fromkeys(leaves.keys() - plan.tree.shapes))
         placed = fsdp_shardings(plan, arrays, mesh, mesh.axis_names[:1])
     else:
-        specs = (getattr(own.get(path), "spec", PartitionSpec()) for path in plan.model.shapes)
-        placed = {x: NamedSharding(mesh, y) for x, y in zip(plan.model.shapes, specs, strict=True)}
+        specs = (getattr(own.get(path), "spec", PartitionSpec()) for path in plan.tree.shapes)
+        placed = {x: NamedSharding(mesh, y) for x, y in zip(plan.tree.shapes, specs, strict=True)}
 
     names = [*(group.name for group in plan.groups), "total"]
     found = describe.bytes_for_each_device(spec, placed, mesh)
     rows = [(name, *(f"{n:,}" for n in (*x, sum(x)))) for name, x in zip(names, found, strict=True)]
     title = f"Bytes on each of {devices} devices{', with FSDP' * fsdp}, without activations:"
-    table = describe.table([("group", "params", "gradients", "state", "all"), *rows], numbers=4)
+    held = table([("group", "params", "gradients", "state", "all"), *rows], numbers=4)
 
-    whole = {p: x for p, x in plan.model.shapes.items() if not shardings.axes_in(placed[p].spec)}
+    whole = {p: x for p, x in plan.tree.shapes.items() if not shardings.axes_in(placed[p].spec)}
     by_size = sorted(whole, key=lambda path: -whole[path].size)
     listed = f"Replicated: {size(count_bytes(whole))} of params, in {some(by_size, 8)}."
     total = f"That is {size(sum(found[-1]))} on each."
-    lines = [title, *table, f"{total} {listed if whole else 'No parameter stays replicated.'}"]
-    if fsdp and (own or any(map(shardings.axes_in, plan.model.specs.values()))):
+    lines = [title, *held, f"{total} {listed if whole else 'No parameter stays replicated.'}"]
+    if fsdp and (own or any(map(shardings.axes_in, plan.tree.specs.values()))):
         lines.append(
             f"This takes the mesh to be {dict(mesh.shape)}, and {mesh.axis_names[0]!r} to be its "
             "data axis. For another, return shapes that have a NamedSharding on a "

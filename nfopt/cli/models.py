@@ -21,6 +21,7 @@ from nfopt.checkpoints.folder import Folder
 from nfopt.checkpoints.manifest import Json, params_in, states_in
 from nfopt.checkpoints.restoring import newest_sound
 from nfopt.errors import NfoptError, brief, some, suggest
+from nfopt.plan.roles import Verdict
 
 
 @contextmanager
@@ -75,10 +76,12 @@ def from_function(spec: str) -> PyTree:
         raise NfoptError(f"{module_name} has no function {name!r}. {suggest(name, own)}")
     with users_code(f"{spec}()"):
         params = functions[name]()
+    if isinstance(params, nfopt.Model):
+        return params
     if not any(map(is_trainable, Flat.of(params).leaves.values())):
         raise NfoptError(
-            f"{spec}() must return the params, or their shapes as jax.eval_shape gives them; got "
-            f"{brief(params)}."
+            f"{spec}() must return the params, their shapes as jax.eval_shape gives them, or the "
+            f"Model from nfopt.read_model; got {brief(params)}."
         )
     if isinstance(params, tuple) and [isinstance(x, Mapping) for x in params] == [True, True]:
         warnings.warn(
@@ -114,7 +117,13 @@ def from_checkpoint(directory: str) -> tuple[PyTree, Json]:
         is_boxed = keys[-1] == "value" and "/".join(keys[1:]) in (state["optimizer"]["boxed"] or ())
         *outer, name = keys[:-1] if is_boxed else keys
         entries.append((outer, {name: Box(shape) if is_boxed else shape}))
-    return nest(entries).get("params"), state["optimizer"]
+    return _with_layouts(nest(entries).get("params"), state["optimizer"]), state["optimizer"]
+
+
+def _with_layouts(params: PyTree, record: Json) -> PyTree:
+    """A `Model`, if the run's optimizer was built from one."""
+    verdicts = {path: Verdict(*fields) for path, fields in record.get("model", {}).items()}
+    return nfopt.Model(params, verdicts) if verdicts else params
 
 
 def _picked(manifest: Json, key: str | None) -> Json:

@@ -9,6 +9,7 @@ from nfopt.cli.listing import summary
 from nfopt.hypers import NON_NEGATIVE, Hyper, declared, required
 from nfopt.modifiers.settings import MODIFIER_KEYS
 from nfopt.names import is_built_in
+from nfopt.plan.roles import ROLES
 from nfopt.plan.selectors import KINDS
 from nfopt.rules.registry import RULES
 from nfopt.schedules import SCHEDULES
@@ -21,10 +22,12 @@ _OFF = {"enum": [None, "none"]}  # TOML has no null.
 _OPTAX = {"type": "string", "pattern": r"^optax\."}
 _TEXTS = {"type": ["string", "array"], "items": {"type": "string"}}
 _RANK = {"type": "integer", "minimum": 0}
+_ROLE = {"enum": list(ROLES)}
 _GROUP_KEYS = {
     **{"name": {"type": "string"}, "frozen": {"type": "boolean"}},
     **{"match": _TEXTS, "regex": _TEXTS, "min_ndim": _RANK, "max_ndim": _RANK},
     "kind": {"enum": list(KINDS.choices)},
+    "role": {"anyOf": [_ROLE, {"type": "array", "items": _ROLE, "minItems": 1}]},
 }
 
 

@@ -12,7 +12,7 @@ from nfopt.engine.compiled import Inputs
 from nfopt.errors import NfoptError, some
 from nfopt.hypers import is_schedule
 from nfopt.plan.group import Group, in_group
-from nfopt.plan.params import Model
+from nfopt.plan.params import ParamTree
 from nfopt.plan.plan import Plan
 from nfopt.rules.agc import SGD_AGC
 from nfopt.rules.fromage import Fromage
@@ -26,12 +26,12 @@ def is_narrow(array: Any) -> bool:
     return jnp.result_type(array).itemsize == 2
 
 
-def promoted_model(model: Model) -> Model:
-    """The model as the first step leaves it, so that the states fit before that and after."""
+def promoted_tree(tree: ParamTree) -> ParamTree:
+    """The params as the first step leaves them, so that the states fit before that and after."""
     shapes = {
-        p: x.update(dtype=maths_dtype(x)) if is_narrow(x) else x for p, x in model.shapes.items()
+        p: x.update(dtype=maths_dtype(x)) if is_narrow(x) else x for p, x in tree.shapes.items()
     }
-    return dataclasses.replace(model, shapes=shapes, promotes=True)
+    return dataclasses.replace(tree, shapes=shapes, promotes=True)
 
 
 def refuse_rounding(plan: Plan) -> None:

@@ -24,7 +24,7 @@ def upgrade_states(spec: StateSpec, states: Any) -> Any:
     lead: tuple[int, ...] = ()
     missing = []
     for path, shapes in spec.param_states.items():
-        entry = lookup(upgraded, spec.plan.model.keys[path]) or {}
+        entry = lookup(upgraded, spec.plan.tree.keys[path]) or {}
         if entry and COMPENSATION in shapes:
             missing.append((entry, shapes[COMPENSATION]))
         for name, shape in shapes.items():

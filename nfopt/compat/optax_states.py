@@ -114,7 +114,7 @@ class OptaxState:
         plan, lost = self._spec.plan, []
         arrays = {name: Flat.of(x).leaves for name, x in fields.items() if name != "count"}
         for theirs, first in next(iter(arrays.values())).items():
-            if first is None or (path := plan.model.whole_paths.get(theirs)) in reset:
+            if first is None or (path := plan.tree.whole_paths.get(theirs)) in reset:
                 continue
             if path is None or path in self._entries:
                 lost.append(theirs)

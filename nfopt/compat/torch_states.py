@@ -42,15 +42,15 @@ def read(spec: StateSpec, states: Any, options: adoption.Options) -> tuple[State
             "'state' like the params, each under its parameter's keys."
         )
     plan, given = spec.plan, dict(entries_of(states))
-    ours = {plan.model.whole_paths.get(path, path): entry for path, entry in given.items()}
+    ours = {plan.tree.whole_paths.get(path, path): entry for path, entry in given.items()}
     entries = {path: _renamed(plan, path, entry) for path, entry in ours.items()}
-    keys = {path: plan.model.keys.get(path, (path,)) for path in entries}
+    keys = {path: plan.tree.keys.get(path, (path,)) for path in entries}
     converted = upgrade_states(spec, nest((keys[path], x) for path, x in entries.items()))
 
     def is_lost(path: str) -> bool:
         """Frozen and reset parameters need no state, and one of another size is plainly new."""
         if path not in plan.trained or path in options.reset:
-            return path not in plan.model.shapes
+            return path not in plan.tree.shapes
         lead, entry = device_axis(converted), spec.state_in(converted, path)
         sizes = {x.size for name, x in entry.items() if name != "step" and is_array(x)}
         is_new = sizes and math.prod(lead) * plan.trained[path].size not in sizes

@@ -12,7 +12,8 @@ from nfopt.hypers import Hyper, declared
 from nfopt.plan.build import our_keys
 from nfopt.plan.containers import listed_groups
 from nfopt.plan.params import group_name
-from nfopt.plan.selectors import KINDS
+from nfopt.plan.roles import ROLES
+from nfopt.plan.selectors import KINDS, listed
 from nfopt.rules.base import Rule
 from nfopt.rules.optax_names import OptaxSchedule, is_optax_name
 from nfopt.rules.registry import find_rule
@@ -109,6 +110,9 @@ def _group(index: int, group: Any, top_rule: type[Rule] | None) -> Any:
         settings = _settings(group, rule := _rule_of(group, top_rule))
     if "kind" in our_keys(settings, rule):
         settings["kind"] = names.find(settings["kind"], KINDS.choices) or settings["kind"]
+    if "role" in our_keys(settings, rule):
+        roles = [names.find(role, ROLES) or role for role in listed(settings["role"])]
+        settings["role"] = roles if isinstance(settings["role"], list | tuple) else roles[0]
     return settings
 
 

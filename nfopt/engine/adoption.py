@@ -90,7 +90,7 @@ def _adopt(
             old_shared.pop(group_rules.shared_key(group), None)
             found.update({path: {} for path in group.paths})
     if not all(found.values()):
-        stale = {name for wrapper in spec.plan.wrappers for name in wrapper.cls.history}
+        stale = {name for wrapper in spec.plan.wrappers for name in wrapper.cls.reset_on_adopt}
         old_shared = {name: x for name, x in old_shared.items() if name not in stale}
     kept = {path: state for path, state in found.items() if state}
 

@@ -19,7 +19,7 @@ from nfopt.arrays.sparse import Grad
 from nfopt.arrays.trees import RESERVED, Flat, PyTree
 from nfopt.backend.branches import Gate
 from nfopt.backend.placement import constrain, fetch_after
-from nfopt.engine import forms, packing
+from nfopt.engine import forms, layout_checks, packing
 from nfopt.engine.packing import States
 from nfopt.engine.placement import Placement, find_specs
 from nfopt.engine.stack import Job, StepArguments, Wrappers
@@ -121,7 +121,7 @@ class CompiledStep:
         self.traced = self.traced or _is_under_jit()
         if self._compiled is None:
             self._compiled = jax.jit(functools.partial(_enter, self.spec), static_argnums=0)
-        with _numbers_may_move(inputs, arguments):
+        with _allow_scalar_transfers(inputs, arguments):
             results = self._compiled(program, inputs, arguments)
         sharding = devices.sharding_of(next(iter(results[0].values()), None))
         if sharding is not None and sharding.num_devices > 1:
@@ -131,7 +131,7 @@ class CompiledStep:
     def _with_shardings(self, program: _Program, inputs: Inputs) -> tuple[_Program, Inputs]:
         """A rule for matrices shares them out over the mesh, so it must know how they lie."""
         plan, (params, states, _, _) = self.plan, inputs
-        built, first = plan.model.shardings, next(iter(params.values()))
+        built, first = plan.tree.shardings, next(iter(params.values()))
         meshes = {getattr(x, "mesh", None) for x in built.values()}
         mesh: Any = meshes.pop() if len(meshes) == 1 else None
         is_as_built = mesh is not None and mesh.abstract_mesh == jax.typeof(first).sharding.mesh
@@ -163,6 +163,7 @@ class CompiledStep:
             self.spec = self.spec.for_same_buffers(plan)
             self._live[name] = value
         else:
+            layout_checks.check(plan)
             self.spec = self._checked(StateSpec(plan))
             self._live, self._compiled = {}, None
 
@@ -191,7 +192,7 @@ def _float_if_large(number: Any) -> Any:
     return as_float(number) if would_wrap(number) else number
 
 
-def _numbers_may_move(
+def _allow_scalar_transfers(
     inputs: Inputs, arguments: StepArguments
 ) -> contextlib.AbstractContextManager[None]:
     """Under a transfer guard, lets `itr` and overrides go to the device, but none of the inputs."""

@@ -10,13 +10,14 @@ import numpy as np
 
 from nfopt.arrays.trees import count_bytes
 from nfopt.engine.state_spec import StateSpec
-from nfopt.errors import printable
+from nfopt.errors import printable, table
 from nfopt.hypers import is_schedule
 from nfopt.plan.group import Group, WrapperSpec
 from nfopt.plan.plan import Plan
 from nfopt.schedules import BuiltinSchedule, spelling
 
 MOST_PATHS = 12
+READING = ("role", "layout", "from", "rule sees")
 
 
 def describe(spec: StateSpec, with_paths: bool = True) -> str:
@@ -24,7 +25,7 @@ def describe(spec: StateSpec, with_paths: bool = True) -> str:
     rows: list[tuple[str, ...]] = [("group", "rule", "parameters", "state bytes")]
     details: list[list[str]] = [[]]
     for group in plan.groups:
-        size = sum(math.prod(plan.model.shapes[path].shape) for path in group.paths)
+        size = sum(math.prod(plan.tree.shapes[path].shape) for path in group.paths)
         state = count_bytes([spec.param_states.get(path) for path in group.paths])
         rows.append((group.name, rule_name(group), f"{size:,}", f"{state:,}"))
         paths = [
@@ -33,20 +34,20 @@ def describe(spec: StateSpec, with_paths: bool = True) -> str:
         ]
         listed = _listed("paths", paths) if with_paths else []
         details.append([*wrap(group_settings(group)), *listed, *_shadowed(plan, group)])
-    total = sum(math.prod(shape.shape) for shape in plan.model.shapes.values())
+    total = sum(math.prod(shape.shape) for shape in plan.tree.shapes.values())
     rows.append(("total", "", f"{total:,}", f"{count_bytes(spec.tree):,}"))
     details.append([line for wrapper in plan.wrappers for line in wrap(wrapper_settings(wrapper))])
 
-    if any(not x.is_fully_replicated for x in plan.model.shardings.values()):
-        found = bytes_for_each_device(spec, plan.model.shardings)
+    if any(not x.is_fully_replicated for x in plan.tree.shardings.values()):
+        found = bytes_for_each_device(spec, plan.tree.shardings)
         rows[0] += ("params per device", "state per device")
         rows[1:] = [
             (*row, f"{x[0]:,}", f"{x[2]:,}") for row, x in zip(rows[1:], found, strict=True)
         ]
     lines = with_details(table(rows, numbers=len(rows[0]) - 2), details)
-    if with_paths and any(plan.layouts.values()):
-        rows = [(x, str(y.shape), *reading(plan, x)) for x, y in plan.model.shapes.items()]
-        lines += ["", *table([("parameter", "shape", "layout", "rule sees"), *rows], numbers=0)]
+    if with_paths and has_readings(plan):
+        rows = [(x, str(y.shape), *reading(plan, x)) for x, y in plan.tree.shapes.items()]
+        lines += ["", *table([("parameter", "shape", *READING), *rows], numbers=0)]
     return "\n".join(lines)
 
 
@@ -73,19 +74,26 @@ def bytes_for_each_device(spec: StateSpec, of_params: Mapping[str, Any], mesh: A
     states, shared = spec.split(jax.tree.map(held, spec.tree, places))
     rows = []
     for group in plan.groups:
-        params = sum(held(plan.model.shapes[path], of_params.get(path)) for path in group.paths)
+        params = sum(held(plan.tree.shapes[path], of_params.get(path)) for path in group.paths)
         state = sum(jax.tree.leaves([states.get(path) for path in group.paths]))
         rows.append((params, params if group.rule else 0, state))
     return [*rows, tuple(map(sum, zip(*rows, (0, 0, sum(jax.tree.leaves(shared))), strict=True)))]
 
 
-def reading(plan: Plan, path: str) -> tuple[str, str]:
-    """A parameter's layout, and its layers as its rule sees them: `sioo` and `12 x (512, 512)`."""
-    shape, layout = plan.model.shapes[path].shape, plan.layouts.get(path)
+def has_readings(plan: Plan) -> bool:
+    """Whether there is more to say of the parameters than their shapes."""
+    return bool(plan.tree.verdicts) or any(group.layouts for group in plan.groups)
+
+
+def reading(plan: Plan, path: str) -> tuple[str, ...]:
+    """A parameter's cells for `READING`, such as `hidden`, `sioo`, `model`, `12 x (512, 512)`."""
+    shape, found = plan.tree.shapes[path].shape, plan.readings[path]
+    layout = plan.group_of[path].layouts.get(path)
     stack: tuple[int, ...] = ()
     if in_use := plan.leaves[path].layout if path in plan.trained else layout:
         stack, shape = in_use.lengths("s", shape), in_use.layer_shape(shape)
-    return layout.letters if layout else "", " x ".join(map(str, (*stack, shape)))
+    letters = "not known" if found.doubt else found.layout.letters if found.layout else ""
+    return found.role or "", letters, found.source, " x ".join(map(str, (*stack, shape)))
 
 
 def factor(scale: Any) -> str:
@@ -97,15 +105,6 @@ def factor(scale: Any) -> str:
 
 def with_details(lines: Sequence[str], details: Sequence[Sequence[str]]) -> list[str]:
     return [x for line, detail in zip(lines, details, strict=True) for x in (line, *detail)]
-
-
-def table(rows: Sequence[Sequence[str]], numbers: int) -> list[str]:
-    """The rows in aligned columns, of which the last few hold numbers."""
-    rows = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    sides = "<" * (len(widths) - numbers) + ">" * numbers
-    line = "  ".join(f"{{:{side}{width}}}" for side, width in zip(sides, widths, strict=True))
-    return [line.format(*row).rstrip() for row in rows]
 
 
 def rule_name(group: Group) -> str:

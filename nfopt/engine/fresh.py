@@ -31,7 +31,7 @@ def make_states(
     """New states with the shardings `places`. By default, they follow their parameters."""
     plan, follows = spec.plan, places is None
     if places is None:
-        places = spec.shardings(shardings_by_path(params) if params else plan.model.shardings)
+        places = spec.shardings(shardings_by_path(params) if params else plan.tree.shardings)
     by_path, of_shared = spec.split(places)
     # Zeros stand in for params on Explicit axes, which rules know nothing of. Whatever starts from
     # the values is made again at the first update.

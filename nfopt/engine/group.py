@@ -9,7 +9,6 @@ from jax import Array
 
 from nfopt.arrays import offload
 from nfopt.arrays.counts import increment
-from nfopt.arrays.layouts import require_rows
 from nfopt.arrays.sparse import Grad, is_sparse
 from nfopt.backend.branches import Gate, detach_unless, select
 from nfopt.backend.placement import fetch_after
@@ -38,7 +37,7 @@ def update(
             _check_sparse(group, path)
         hypers = detach_unless(data.gate, group.values(itr, changes.get(group.name, {})))
         if grads and group.has_group_rule:
-            grads, data = group_rules.find_moves(plan, group, hypers, grads, data)
+            grads, data = group_rules.find_deltas(plan, group, hypers, grads, data)
         directions = matrices.find_directions(plan, placement, group, hypers, data)
 
         update_one = jit_for_twins(functools.partial(_update_one, hypers, data.gate))
@@ -88,4 +87,4 @@ def _check_sparse(group: Group, path: str) -> None:
                 f"{name} needs all of a layer, so it cannot take a SparseGrad. Put the table in a "
                 f"group with {name}: false."
             )
-        require_rows(group.layouts.get(path), "a SparseGrad")
+        group.require_rows(path, "a SparseGrad")

@@ -34,7 +34,7 @@ def init(plan: Plan, group: Any, values: Hypers, params: Arrays) -> GroupState:
     with in_group(group):
         wide = {path: widen(params[path]) for path in group.paths}
         scheduled = changing(group.rule, group.hypers)
-        return group.rule(**values).init_all(wide, plan.model.keys, scheduled)
+        return group.rule(**values).init_all(wide, plan.tree.keys, scheduled)
 
 
 def merge(
@@ -45,7 +45,7 @@ def merge(
     shared[shared_key(group)] = state[RESERVED]
 
 
-def find_moves(
+def find_deltas(
     plan: Plan, group: Any, values: Hypers, grads: Arrays, data: StepData
 ) -> tuple[Arrays, StepData]:
     """What to add to each parameter that has a gradient, and `data` with the rule's new state."""
@@ -65,7 +65,7 @@ def find_moves(
     )
     dense = {p: grads.get(p, jnp.zeros_like(x)).astype(x.dtype) for p, x in params.items()}
     with in_group(group):
-        updates, state = group.rule(**values).update_all(params, dense, state, plan.model.keys)
+        updates, state = group.rule(**values).update_all(params, dense, state, plan.tree.keys)
 
     moved = {path: updates[path] for path in grads}
     for path in moved.keys() & plan.scales.keys():

@@ -47,7 +47,7 @@ def update(
 
 
 def prepare(leaf: Leaf, param: Array, state: ParamState, t: Array, gate: Gate) -> ParamState:
-    """The state as update number `t` finds it."""
+    """Starts the buffers that depend on the weights, and cleans sketches, if due at update `t`."""
     if leaf.starts_from_weights:  # `states()` did not know their values.
         fresh = leaf.init(param)
         state = state | select(both(gate, t == 1), fresh, {name: state[name] for name in fresh})
@@ -68,11 +68,11 @@ def _take_step(
     radius, buffers = buffers.get(RADIUS), leaf.rule_buffers(buffers)
     rule = leaf.group.make_rule(hypers, dtype, leaf.spread(leaf.scale))
     grad, t = grad.astype(dtype), count.astype(dtype)
-    moves = leaf.spread(leaf.scale) != 0 if np.ndim(leaf.scale) else None
+    mask = leaf.spread(leaf.scale) != 0 if np.ndim(leaf.scale) else None
     if not rule.has_direction():
         after, new = _call_rule("update", leaf, hypers, weights, grad, buffers, t)
         change = grad if leaf.group.has_group_rule else after - weights
-        return Step(after, new, -1, change, moves=moves)
+        return Step(after, new, -1, change, layer_mask=mask)
 
     u, new = direction or _call_rule("direction", leaf, hypers, weights, grad, buffers, t)
     axes = leaf.layout.axes("io") if leaf.layout else tuple(range(weights.ndim))
@@ -80,11 +80,11 @@ def _take_step(
         u = cautious(u, grad, axes)
     if modifiers.hyperball and radius is not None:
         after, move, decay, found = on_hyperball(weights, u, rule.lr, leaf.spread(radius), axes)
-        return Step(after, new | {RADIUS: found.reshape(radius.shape)}, 1, move, decay, moves)
+        return Step(after, new | {RADIUS: found.reshape(radius.shape)}, 1, move, decay, mask)
     decay = rule.decay_share(buffers, t)
     if modifiers.cautious_decay and decay is not None:
         decay = cautious_decay(decay, u, weights)
-    return Step(descend(weights, u, rule.lr, decay), new, rule.lr, u, decay, moves)
+    return Step(descend(weights, u, rule.lr, decay), new, rule.lr, u, decay, mask)
 
 
 def _call_rule(

@@ -152,6 +152,7 @@ def _on_matrices(
 
     known = dict(member.buffer_specs)
     specs = {name: flat(known.get(name), layers.is_like_param(name)) for name in stack.buffers}
+    specs = {name: x if stack.buffers[name].ndim == 3 else None for name, x in specs.items()}
     # Both sides of a `cond` would run at every step in a batch.
     batch = 1 if group.cls.has_branches else max(_MOST_AT_ONCE // stack.x[0].size, 1)
     all_specs = _Arguments._make((flat(member.input_spec), specs, None, None))

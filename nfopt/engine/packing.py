@@ -20,6 +20,7 @@ from nfopt.arrays.trees import RESERVED, PyTree, is_array
 from nfopt.backend.scalars import unstack
 
 States = dict[str, Any]  # or a `Packed`, where a function says that it takes one
+_READ_ONLY = "Packed states cannot be changed. Change those that opt.unpack(states) returns."
 _MOST_OPERANDS = 32  # The time to compile a concatenation grows faster than their number.
 
 
@@ -43,6 +44,9 @@ class Packed(Mapping[str, Any]):
     def __getitem__(self, key: str) -> Any:
         return self.shared if key == RESERVED else _View(unpack(self))[key]
 
+    def __setitem__(self, key: str, value: Any) -> None:
+        raise TypeError(_READ_ONLY)
+
     def __iter__(self) -> Iterator[str]:
         return iter(without_scalars(self))
 
@@ -59,6 +63,9 @@ class _View(Mapping[str, Any]):
 
     def __getitem__(self, key: str) -> Any:
         return _View(x) if isinstance(x := self.entries[key], dict) else x
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        raise TypeError(_READ_ONLY)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.entries)
@@ -97,8 +104,6 @@ def unpack(states: PyTree) -> States:
     if not isinstance(states, Packed):
         return states
     count = states.shared["count"]
-    if not is_array(count):  # The states have been mapped, to their shardings for instance.
-        return _nest(states, dict.fromkeys(states.vectors, itertools.repeat(count)))
     return _nest(states, {name: _unstack(x, count) for name, x in states.vectors.items()})
 
 
@@ -142,7 +147,14 @@ def _stack(scalars: list[Any], count: Any) -> Any:
     return jnp.concatenate([jnp.stack(scalars[i : i + _MOST_OPERANDS], -1) for i in starts], -1)
 
 
-def _unstack(vector: Any, count: Any) -> list[Any]:
+def _unstack(vector: Any, count: Any) -> Iterable[Any]:
+    """The states may have been mapped. Of a norm of the vector, say, no scalar's own is known."""
+    if isinstance(count, jax.sharding.Sharding | jax.sharding.PartitionSpec):
+        return itertools.repeat(count)
+    if isinstance(vector, list):
+        return np.moveaxis(np.array(vector, object), -1, 0).tolist()
+    if not is_array(vector) or vector.ndim == 0:
+        return itertools.repeat(None)
     if isinstance(vector, jax.ShapeDtypeStruct):
         return [count.update(dtype=vector.dtype)] * vector.shape[-1]
     if not _can_be_read(vector):

@@ -11,6 +11,7 @@ from nfopt.arrays.shardings import Axes
 from nfopt.arrays.trees import Flat, PyTree
 from nfopt.errors import NfoptError, located, some
 from nfopt.plan.plan import Plan
+from nfopt.plan.readings import Need
 
 MOST_KEPT_WHOLE = 4096  # elements in one layer. Gathering so few costs more than keeping them.
 
@@ -21,10 +22,10 @@ def shardings_by_path(params: Mapping[str, Any]) -> dict[str, Sharding | None]:
 
 def param_shardings(plan: Plan, params: PyTree, mesh: Any) -> Mapping[str, Any]:
     """By path, from a tree of arrays, shardings or boxes; without one, those that the plan has."""
-    placed: dict[str, Any] = dict(plan.model.shardings)
+    placed: dict[str, Any] = dict(plan.tree.shardings)
     if params is not None:
         given = Flat.of(params).leaves  # `nn.get_sharding` has no boxes, so its paths no suffix.
-        leaves = given | {x: given[y] for x, y in plan.model.unboxed.items() if y in given}
+        leaves = given | {x: given[y] for x, y in plan.tree.unboxed.items() if y in given}
         if missing := [path for path in plan.trained if path not in leaves]:
             raise NfoptError(
                 f"state_shardings takes a tree like the params; it lacks {some(missing)}."
@@ -33,7 +34,7 @@ def param_shardings(plan: Plan, params: PyTree, mesh: Any) -> Mapping[str, Any]:
             raise NfoptError("Pass NamedSharding(mesh, spec) for each parameter, not a bare spec.")
         placed = shardings_by_path(leaves)
     if mesh is not None:
-        specs = plan.model.specs if params is None else boxes.specs(params)
+        specs = plan.tree.specs if params is None else boxes.specs(params)
         for path in specs.keys() & plan.trained.keys():
             if placed.get(path) is None:
                 placed[path] = _checked(path, plan.trained[path].shape, mesh, specs[path])
@@ -79,12 +80,17 @@ def fsdp_shardings(plan: Plan, params: PyTree, mesh: Any, names: tuple[Any, ...]
 
 def _splittable(plan: Plan, path: str, shape: tuple[int, ...]) -> list[int]:
     """The axes along which a parameter may be split, best first. None if it is small."""
-    layout = plan.layouts.get(path)
-    if layout is None and path in plan.trained and plan.group_of[path].has_matrix_rule:
+    reading = plan.readings.get(path)
+    layout = (
+        reading.layout
+        if reading and (not reading.doubt or reading.suffices is Need.STACK)
+        else None
+    )
+    if path in plan.trained and plan.group_of[path].has_matrix_rule:
         layout = plan.leaves[path].layout
     # Unless it is the longest, the first of three or more axes may well index layers.
     is_likely = len(shape) > 2 and shape[0] < max(shape)
-    stack = layout.axes("s") if layout else range(path.count("__layer_stack_") or is_likely)
+    stack = layout.axes("s") if layout else range(is_likely)
     axes = [axis for axis in range(len(shape)) if axis not in stack]
     size = math.prod(shape[axis] for axis in axes) if layout else math.prod(shape)
     return sorted(axes, key=lambda axis: -shape[axis]) if size > MOST_KEPT_WHOLE else []

@@ -127,7 +127,7 @@ class StateSpec:
 
     def join(self, param_states: Mapping[str, ParamState], shared: ParamState) -> States:
         """States from their parts."""
-        keys = self.plan.model.keys
+        keys = self.plan.tree.keys
         return nest([*((keys[path], x) for path, x in param_states.items()), ((RESERVED,), shared)])
 
     def split(self, states: States) -> tuple[dict[str, ParamState], ParamState]:
@@ -136,7 +136,7 @@ class StateSpec:
         return found, dict(states[RESERVED])
 
     def state_in(self, states: Any, path: str) -> ParamState:
-        state = lookup(states, self.plan.model.keys[path])
+        state = lookup(states, self.plan.tree.keys[path])
         if not isinstance(state, Mapping):
             return {}
         return {name: value for name, value in state.items() if name != RESERVED}
@@ -213,7 +213,9 @@ def fresh_state(plan: Plan, path: str, param: jax.Array) -> ParamState:
 def wrapper_buffers(plan: Plan, path: str, param: jax.Array) -> ParamState:
     buffers = {}
     for wrapper in plan.wrappers:
-        buffers.update(wrapper.as_given(plan.group_of[path].name).init(widen(param)))
+        own = wrapper.as_given(plan.group_of[path].name).init(widen(param))
+        assert own.keys() <= set(wrapper.cls.buffers), f"{wrapper.cls.__name__}.buffers lacks some"
+        buffers.update(own)
     return buffers
 
 
@@ -221,8 +223,10 @@ def fresh_shared(plan: Plan) -> ParamState:
     """The first whole-tree values, without those of group rules."""
     shared: ParamState = {"count": jnp.zeros((), jnp.int32)}
     for wrapper in plan.wrappers:
-        for group in (None, *wrapper.groups):
-            shared.update(wrapper.as_given(group).init_shared())
+        levels = (wrapper.as_given(group).init_shared() for group in (None, *wrapper.groups))
+        own = {name: value for level in levels for name, value in level.items()}
+        assert not own.keys() & shared.keys(), f"{wrapper.cls.__name__} has another's shared name"
+        shared.update(own)
     if plan.observer:
         shared[OBSERVED] = {n: jnp.zeros(x, jnp.float32) for n, x in plan.observer.shapes().items()}
     dtype = widest(plan.trained.values())

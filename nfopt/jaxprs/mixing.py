@@ -7,15 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from nfopt.jaxprs.axes import ELEMENTWISE
 from nfopt.jaxprs.trace import Trace
 from nfopt.jaxprs.walk import Call, Equation, Flow
-
-_NAMES = """
-    abs add add_any and atan2 cbrt ceil clamp convert_element_type copy cos div eq erf exp exp2
-    expm1 floor ge gt integer_pow is_finite le log log1p logistic lt max min mul ne neg not or pow
-    pvary reduce_precision rem round rsqrt select_n sign sin sqrt square stop_gradient sub tanh xor
-"""
-ELEMENTWISE = frozenset(_NAMES.split())
 
 
 class Mixing(enum.IntEnum):

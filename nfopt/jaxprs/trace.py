@@ -16,11 +16,15 @@ _KEEPS_A_FILL = ("broadcast_in_dim", "reshape", "squeeze", "transpose", "copy")
 
 
 class Trace:
-    """A function, traced once on some arguments or their shapes."""
+    """A function, traced once on some arguments or their shapes.
 
-    def __init__(self, function: Callable[..., PyTree], *args: PyTree) -> None:
+    `axes` has the names and sizes of any further axes that it may use in collectives.
+    """
+
+    def __init__(self, function: Callable[..., PyTree], *args: PyTree, axes: Any = None) -> None:
         # In a new function, as JAX would else reuse the trace of one whose closure has changed.
-        self.jaxpr, self.shapes = jax.make_jaxpr(lambda *x: function(*x), return_shape=True)(*args)
+        make = jax.make_jaxpr(lambda *x: function(*x), axis_env=axes, return_shape=True)
+        self.jaxpr, self.shapes = make(*args)
         self.constants, self._count = self.jaxpr.consts, len(self.jaxpr.in_avals)
         self._arguments = jax.tree.structure(args)
 

@@ -95,6 +95,14 @@ class Flow(Walker[V]):
     def join(self, one: V, other: V) -> V:
         """What holds for an array that may be either. Repeated joins must come to rest."""
 
+    def take_apart(self, value: V) -> V:
+        """What holds for the slices that a scan takes of an array."""
+        return value
+
+    def put_together(self, value: V) -> V:
+        """What holds for the stack that a scan makes of such slices."""
+        return value
+
     def visit(self, equation: Equation, inputs: list[V], index: int) -> list[V]:
         call = as_call(equation)
         return self.primitive(equation, inputs) if call is None else self.call(call, inputs)
@@ -110,12 +118,13 @@ class Flow(Walker[V]):
         return results
 
     def _scan(self, call: Call, inputs: list[V]) -> list[V]:
-        inputs, carried = list(inputs), slice(call.constants, call.constants + call.carries)
+        carried = slice(call.constants, call.constants + call.carries)
+        inputs = [*inputs[: carried.stop], *map(self.take_apart, inputs[carried.stop :])]
         while True:
             results = self.run(call.bodies[0], inputs)
             carries = list(map(self.join, inputs[carried], results))
             if carries == inputs[carried]:
-                return carries + results[call.carries :]
+                return [*carries, *map(self.put_together, results[call.carries :])]
             inputs[carried] = carries
 
 

@@ -30,8 +30,8 @@ def options(plan: Plan, reset: Any, count: Any, other_paths: Collection[str] = (
         Hyper(within=f"[0, {LAST}]").check_number("count", count)
         if not jnp.issubdtype(jnp.result_type(count), jnp.integer):
             raise NfoptError(f"count is a number of updates: give an integer, not {brief(count)}.")
-    paths, globs = [*plan.model.shapes, *other_paths], [] if reset is None else reset
-    return Options(selectors.matching(globs, paths, plan.model.unboxed, "reset"), count)
+    paths, globs = [*plan.tree.shapes, *other_paths], [] if reset is None else reset
+    return Options(selectors.matching(globs, paths, plan.tree.unboxed, "reset"), count)
 
 
 def adopted(spec: StateSpec, params: PyTree, old: Any, options: Options) -> States:

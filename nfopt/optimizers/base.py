@@ -35,8 +35,8 @@ class Optimizer(Holder):
     """The base of every optimizer.
 
     Args:
-        params: A pytree of arrays or of their shapes, or a list of groups that each have a
-            `"params"` subtree. Only shapes, dtypes and shardings are kept.
+        params: A `Model`; a pytree of arrays or of their shapes; or a list of groups that each
+            have a `"params"` subtree. Only shapes, dtypes and shardings are kept.
         defaults: The top level's hyperparameters and, unless the class has a rule, its `"opt"`.
         groups: Mappings that pick parameters and give them other settings, in a list or by name.
             The first that fits wins, and the rest take the top level.
@@ -45,7 +45,8 @@ class Optimizer(Holder):
         replicated: Whether the params carry pmap's leading device axis. By default, true if
             they all look like what pmap returns over the local devices.
         layouts: What the parameters' axes mean, by glob, as in `{"layers/*": "si*o"}`: `s` indexes
-            separate layers, `i` inputs and `o` outputs. The first glob that fits wins.
+            separate layers, `i` inputs and `o` outputs. The first glob that fits wins. They
+            overrule the `Model`.
     """
 
     _rule: ClassVar[type[Rule] | None] = None
@@ -66,16 +67,16 @@ class Optimizer(Holder):
             if "opt" in top:
                 raise NfoptError(f"{type(self).__name__} takes no opt. Give it to a group.")
             top["opt"] = rule
-        model, specs = read_params(params, groups, replicated)
-        model = nfnets_dtypes.promoted_model(model) if self._nfopt_promotes else model
-        plan = build_plan(model, top, specs, plain_argument(lr_scales), plain_argument(layouts))
+        tree, specs = read_params(params, groups, replicated)
+        tree = nfnets_dtypes.promoted_tree(tree) if self._nfopt_promotes else tree
+        plan = build_plan(tree, top, specs, plain_argument(lr_scales), plain_argument(layouts))
+        layout_checks.check(plan)
         if self._nfopt_promotes:
             nfnets_dtypes.refuse_rounding(plan)
         vars(self).update(_nfopt_engine=CompiledStep(plan), _held=None)
         for name in self._hyperparameters:
             vars(self).pop(name, None)
-        layout_checks.check_group_rules(plan)
-        for finding in filter(None, [*idle_settings(plan), layout_checks.doubts(plan)]):
+        for finding in idle_settings(plan):
             warnings.warn(finding, stacklevel=3)
 
     @classmethod
@@ -180,7 +181,7 @@ class Optimizer(Holder):
 
     def _in_dtypes(self, inputs: Inputs) -> Inputs:
         """With NFNets' promotion, if that was asked for. Warns once if it seems to be expected."""
-        if self._plan.model.promotes:
+        if self._plan.tree.promotes:
             return nfnets_dtypes.promoted(self._plan, inputs)
         if (paths := vars(self).get("_nfopt_doubts")) is None:
             paths = self._nfopt_doubts = nfnets_dtypes.may_expect_promotion(self._plan)
@@ -298,8 +299,8 @@ class Optimizer(Holder):
     def describe(self) -> str:
         """A table of the groups: rule, hyperparameters, paths, parameter count and state bytes.
 
-        If the params are sharded, it has the bytes for each device too. With `layouts`, another
-        gives each parameter's layout, and what its rule sees.
+        If the params are sharded, it has the bytes for each device too. With a `Model` or any
+        layout, another gives each parameter's role, layout and source, and what its rule sees.
         """
         return describe(engine_of(self).spec)
 
@@ -315,4 +316,4 @@ class Optimizer(Holder):
         if "_nfopt_engine" not in vars(self):
             return super().__repr__()
         groups = printable(", ".join(group.name for group in self._plan.groups))
-        return f"<{type(self).__name__}: {len(self._plan.model.shapes)} arrays in groups {groups}>"
+        return f"<{type(self).__name__}: {len(self._plan.tree.shapes)} arrays in groups {groups}>"

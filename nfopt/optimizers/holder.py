@@ -46,7 +46,7 @@ class Holder:
         self._held, self._plugged_in = self._replicate(checked_states(self, states)), True
 
     def _replicate(self, states: States) -> States:
-        replicas = self._plan.model.replicas
+        replicas = self._plan.tree.replicas
         if replicas and not forms.device_axis(states):
             return device_axis.replicate(states, replicas)
         return states

@@ -5,15 +5,14 @@ import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from nfopt import hypers, names
-from nfopt.arrays.layouts import require_rows
+from nfopt import hypers
 from nfopt.errors import NfoptError, brief, located, our_names, some, suggest, suggest_key
 from nfopt.hypers import Hyper, Hypers, declared
 from nfopt.modifiers.settings import Modifiers
-from nfopt.plan import by_glob, selectors
+from nfopt.plan import by_glob, selectors, sources
 from nfopt.plan.containers import UnorderedGroups
 from nfopt.plan.group import DEFAULT, ENGINE_KEYS, Group, WrapperSpec, in_group
-from nfopt.plan.params import Model, group_name
+from nfopt.plan.params import ParamTree, group_name
 from nfopt.plan.plan import Plan
 from nfopt.plan.selectors import SELECTORS
 from nfopt.rules.base import GroupRule, Rule
@@ -40,7 +39,7 @@ Claim = tuple[tuple[str, ...], tuple[str, ...]]
 
 
 def build_plan(
-    model: Model,
+    tree: ParamTree,
     top: Hypers,
     specs: Sequence[Mapping[str, Any]],
     lr_scales: Any,
@@ -58,18 +57,18 @@ def build_plan(
 
     with located("layouts", "layouts"):
         given_layouts = {} if given_layouts is None else given_layouts
-        layouts = by_glob.layouts_by_path(given_layouts, model)
+        readings = sources.read_all(tree, by_glob.layouts_by_path(given_layouts, tree))
 
     groups: list[Group] = []
     taken: dict[str, Group] = {}
-    claim = functools.partial(_claim, model, layouts, taken, isinstance(specs, UnorderedGroups))
+    claim = functools.partial(_claim, tree, readings, taken, isinstance(specs, UnorderedGroups))
     for index, spec in enumerate(specs):
         name = group_name(spec, index)
         with located(f"Group {name!r}", "groups", index):
             group = _group(name, spec, rule, claim)
         groups.append(dataclasses.replace(group, keys=("groups", index)))
         taken.update(dict.fromkeys(group.paths, groups[-1]))
-    rest = tuple(path for path in model.shapes if path not in taken)
+    rest = tuple(path for path in tree.shapes if path not in taken)
     if rest and not rule:
         raise NfoptError(
             f"Parameters in no group: {some(rest)}. Add a group for them, with an opt or "
@@ -80,17 +79,17 @@ def build_plan(
         groups.append(Group(DEFAULT, rest, {}, rule, inherits=True, own={}, hypers={}))
     for index, group in enumerate(groups):
         paths = tuple(path for path in group.paths if taken.get(path, group) is group)
-        own = {path: layout for path in paths if (layout := layouts.get(path))}
-        groups[index] = _complete(dataclasses.replace(group, paths=paths, layouts=own), top)
+        own = {path: readings[path] for path in paths}
+        group = _complete(dataclasses.replace(group, paths=paths, readings=own), top)
+        groups[index] = sources.with_layouts(group, tree)
     _check_names(groups)
     for group in groups:
-        _check_real(group, model)
-        _check_layouts(group)
+        _check_real(group, tree)
     with located("lr_scales", "lr_scales"):
         factors = by_glob.checked_factors({} if lr_scales is None else lr_scales)
-        scales = by_glob.scales_by_path(factors, model, groups)
+        scales = by_glob.scales_by_path(factors, tree, groups)
     patterns = by_glob.checked_layouts(given_layouts)
-    return Plan(model, rule, top, tuple(groups), factors, scales, patterns, layouts, tuple(specs))
+    return Plan(tree, rule, top, tuple(groups), factors, scales, patterns, readings, tuple(specs))
 
 
 def with_top(plan: Plan, name: str, value: Any) -> Plan:
@@ -109,9 +108,7 @@ def with_top(plan: Plan, name: str, value: Any) -> Plan:
             f"overrides={{{name!r}: value}} to step."
         )
     top = {**plan.top, **hypers.check_all(plan.rule, {name: value}, plan.top_values())}
-    groups = tuple(_complete(group, top) for group in plan.groups)
-    for group in groups:
-        _check_layouts(group)
+    groups = tuple(sources.with_layouts(_complete(group, top), plan.tree) for group in plan.groups)
     return dataclasses.replace(plan, top=top, groups=groups)
 
 
@@ -142,7 +139,7 @@ def _by_group(plan: Plan, wrapper: type[Wrapper], groups: Any) -> dict[str, Hype
         raise NfoptError(f"{wrapper.__name__} acts on all groups together, so it takes no groups.")
     if not isinstance(groups, Mapping) or not all(isinstance(x, Mapping) for x in groups.values()):
         raise NfoptError(f"groups must map a group's name to its values, got {brief(groups)}.")
-    trained = [group.name for group in plan.active]
+    trained = [x.name for x in plan.groups if x.rule and (x.paths or x.is_optional)]
     checked: dict[str, Hypers] = {}
     for name, given in groups.items():
         if name not in trained:
@@ -156,10 +153,10 @@ def _by_group(plan: Plan, wrapper: type[Wrapper], groups: Any) -> dict[str, Hype
 
 
 def _claim(
-    model: Model, layouts: Any, taken: Mapping[str, Group], is_unordered: bool, selector: Hypers
+    tree: ParamTree, readings: Any, taken: Mapping[str, Group], is_unordered: bool, selector: Hypers
 ) -> Claim:
     """The paths that a selector gets, and those that it leaves to earlier groups."""
-    picked = selectors.pick(selector, model, layouts)
+    picked = selectors.pick(selector, tree, readings, taken)
     paths = tuple(path for path in picked if path not in taken)
     own = set(paths)
     shadowed = tuple(path for path in picked if path not in own)
@@ -168,7 +165,7 @@ def _claim(
             f"It and group {taken[shadowed[0]].name!r} both fit {shadowed[0]!r}, and a ConfigDict "
             "does not keep their order. Make their selectors disjoint, or give a list of groups."
         )
-    if picked and not paths:
+    if picked and not paths and "role" not in selector:
         raise NfoptError(
             f"It picks nothing: group {taken[picked[0]].name!r} comes first and takes "
             f"{picked[0]!r}, and the first group that fits wins. Move this group up, or remove it."
@@ -241,7 +238,7 @@ def _sketch(rule: type[Rule], given: Hypers) -> Sketch | None:
 
 
 def _complete(group: Group, top: Hypers) -> Group:
-    if group.rule is None or not group.paths:
+    if group.rule is None or not (group.paths or group.is_optional):
         return group
     given = {**(top if group.inherits else {}), **group.own}
     storage = _for_engine(group.rule, given)
@@ -303,24 +300,10 @@ def _check_names(groups: Sequence[Group]) -> None:
         seen.add(group.name)
 
 
-def _check_real(group: Group, model: Model) -> None:
+def _check_real(group: Group, tree: ParamTree) -> None:
     for path in group.paths if group.rule else ():
-        if model.shapes[path].dtype.kind == "c":
+        if tree.shapes[path].dtype.kind == "c":
             raise NfoptError(
                 f"Parameter {path!r} is complex, and the rules are for real numbers. Store its "
                 "real and imaginary parts as separate arrays, or freeze it."
             )
-
-
-def _check_layouts(group: Group) -> None:
-    for path, layout in group.layouts.items() if group.rule else ():
-        with in_group(group, path):
-            if group.sketch:
-                require_rows(layout, "a sketch")
-            is_ours = names.is_built_in(group.rule or Rule)
-            for name in ("stack_axes", "unit_axis") if is_ours else ():
-                if group.hypers.get(name) is not None:
-                    raise NfoptError(
-                        f"It has both {name} and the layout {layout.letters!r}, which each say "
-                        f"what its axes mean. Remove {name}."
-                    )

@@ -14,7 +14,7 @@ from nfopt.hypers import NON_NEGATIVE
 from nfopt.plan import selectors
 from nfopt.plan.containers import Unordered
 from nfopt.plan.group import Group
-from nfopt.plan.params import Model
+from nfopt.plan.params import ParamTree
 
 
 def checked_layouts(given: Any) -> dict[str, str | None]:
@@ -29,13 +29,13 @@ def checked_layouts(given: Any) -> dict[str, str | None]:
     return checked
 
 
-def layouts_by_path(given: Any, model: Model) -> dict[str, Layout | None]:
+def layouts_by_path(given: Any, tree: ParamTree) -> dict[str, Layout | None]:
     """The layout of each path that a glob fits. `None` is for one given none on purpose."""
     layouts: dict[str, Layout | None] = {}
     owners: dict[str, str] = {}
     for glob, pattern in checked_layouts(given).items():
         with located("", glob):
-            picked = sorted(selectors.matching(glob, model.shapes, model.unboxed, "glob"))
+            picked = sorted(selectors.matching(glob, tree.shapes, tree.unboxed, "glob"))
             shared = [path for path in picked if path in owners]
             if shared and isinstance(given, Unordered):
                 raise NfoptError(
@@ -49,7 +49,7 @@ def layouts_by_path(given: Any, model: Model) -> dict[str, Layout | None]:
                 )
             for path in (path for path in picked if path not in owners):
                 with located(f"{glob!r} picks {path!r}"):
-                    shape, owners[path] = model.shapes[path].shape, glob
+                    shape, owners[path] = tree.shapes[path].shape, glob
                     layouts[path] = None if pattern is None else Layout.of(pattern, shape)
     return layouts
 
@@ -68,20 +68,20 @@ def checked_factors(given: Any) -> dict[str, Any]:
     return checked
 
 
-def scales_by_path(factors: Mapping[str, Any], model: Model, groups: Sequence[Group]) -> Any:
+def scales_by_path(factors: Mapping[str, Any], tree: ParamTree, groups: Sequence[Group]) -> Any:
     """The product of each path's factors: a number, or an array with the shape of its stack."""
     group_of = {path: group for group in groups for path in group.paths}
     scales: dict[str, Any] = {}
     for glob, factor in factors.items():
         with located("", glob):
-            picked = selectors.matching(glob, group_of, model.unboxed, "glob")
+            picked = selectors.matching(glob, group_of, tree.unboxed, "glob")
         for path in sorted(picked):
             group = group_of[path]
             with located("", glob):
                 if group.rule and group.hypers.get("lr") is None:
                     raise NfoptError(f"{glob!r} picks {path!r}, whose rule has no lr to scale.")
                 with located(f"{glob!r} picks {path!r}"):
-                    own = _by_layer(factor, group.layouts.get(path), model.shapes[path].shape)
+                    own = _by_layer(factor, group.layouts.get(path), tree.shapes[path].shape)
             scales[path] = scales.get(path, 1.0) * own
     return scales
 

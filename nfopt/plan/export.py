@@ -27,13 +27,13 @@ def write_config(plan: Plan) -> dict[str, Any]:
         is_rest = group.name == DEFAULT and group.inherits and not (group.selector or group.own)
         if group.paths and not is_rest:
             named = {} if group.name == group_name({}, len(groups)) else {"name": group.name}
-            groups.append({**named, **_selector(group), **_treatment(group)})
+            groups.append({**named, **_selector(plan, group), **_treatment(group)})
     if groups:
         config["groups"] = groups
     if plan.lr_scales:
         config["lr_scales"] = as_data(plan.lr_scales)
-    if plan.layout_globs:
-        config["layouts"] = dict(plan.layout_globs)
+    if layouts := {**plan.layout_globs, **_found_layouts(plan)}:
+        config["layouts"] = layouts
     keys = [wrapper.cls.key for wrapper in plan.wrappers]
     if keys != [key for key in WRAPPERS if key in keys]:
         written = " around ".join(wrapper.cls.__name__ for wrapper in plan.wrappers)
@@ -47,17 +47,30 @@ def write_config(plan: Plan) -> dict[str, Any]:
             f"A config cannot express {WRAPPERS[key].__name__} here, as {key} is a field of the "
             "top level's rule. Rename that, or build this optimizer in Python."
         )
-    return {**config, **{wrapper.cls.key: _wrapper(wrapper) for wrapper in plan.wrappers}}
+    return {**config, **{wrapper.cls.key: _wrapper(plan, wrapper) for wrapper in plan.wrappers}}
 
 
-def _wrapper(wrapper: WrapperSpec) -> Any:
-    values = as_data({**wrapper.hypers, **({"groups": wrapper.groups} if wrapper.groups else {})})
+def _found_layouts(plan: Plan) -> dict[str, str]:
+    """Those that the groups follow, from the model or the tree. A plain vector needs none."""
+    return {
+        exact_glob(path): layout.letters
+        for group in plan.groups
+        for path, layout in group.layouts.items()
+        if group.readings[path].source in ("model", "tree") and layout.letters not in ("", "o")
+    }
+
+
+def _wrapper(plan: Plan, wrapper: WrapperSpec) -> Any:
+    groups = {x.name: wrapper.groups[x.name] for x in plan.active if x.name in wrapper.groups}
+    values = as_data({**wrapper.hypers, **({"groups": groups} if groups else {})})
     return values if len(values) > 1 else next(iter(values.values()), True)
 
 
-def _selector(group: Group) -> dict[str, Any]:
+def _selector(plan: Plan, group: Group) -> dict[str, Any]:
+    """As it was given, unless it needs Python or the `Model`."""
+    needs_more = {"params", "where", *(("kind", "role") if plan.tree.verdicts else ())}
     is_text = not any(isinstance(x, re.Pattern) for x in jax.tree.leaves(dict(group.selector)))
-    if is_text and not group.selector.keys() & {"params", "where"}:
+    if is_text and not group.selector.keys() & needs_more:
         return as_data(group.selector)
     return {"match": [exact_glob(path) for path in group.paths]}
 

@@ -9,11 +9,12 @@ from typing import Any
 import jax
 from jax.typing import DTypeLike
 
-from nfopt.arrays.layouts import Layout
+from nfopt.arrays.layouts import Layout, require_rows
 from nfopt.arrays.trees import RESERVED
 from nfopt.errors import located
 from nfopt.hypers import Hypers, cast, evaluate, scale_rate
 from nfopt.modifiers.settings import MODIFIER_KEYS, Modifiers
+from nfopt.plan.readings import Reading
 from nfopt.rules.base import GroupRule, Rule, is_for_matrices
 from nfopt.storage.precision import Precision
 from nfopt.storage.sketch import Sketch
@@ -40,7 +41,8 @@ class Group:
     keys: tuple[str | int, ...] = ()  # where it is in a config
     sketch: Sketch | None = None
     precision: Precision = dataclasses.field(default_factory=Precision)
-    layouts: Mapping[str, Layout] = dataclasses.field(default_factory=dict)  # as given, by path
+    readings: Mapping[str, Reading] = dataclasses.field(default_factory=dict)  # by path
+    layouts: Mapping[str, Layout] = dataclasses.field(default_factory=dict)  # those it follows
     modifiers: Modifiers = dataclasses.field(default_factory=Modifiers)
     shadowed: tuple[str, ...] = ()  # the paths that it picks, and an earlier group has taken
 
@@ -57,6 +59,23 @@ class Group:
     @property
     def has_matrix_rule(self) -> bool:
         return self.rule is not None and is_for_matrices(self.rule)
+
+    @property
+    def is_optional(self) -> bool:
+        """Whether it is meant to pick nothing in some models."""
+        return "role" in self.selector
+
+    @property
+    def own_layout(self) -> str | None:
+        """The name of the hyperparameter that tells its rule a layout, if that is set."""
+        name = self.rule.layout_name if self.rule else None
+        return name if name and self.hypers.get(name) is not None else None
+
+    def require_rows(self, path: str, feature: str) -> None:
+        """Raises unless its step can go by the first axis. An element-wise one can, by any."""
+        layout, is_given = self.layouts.get(path), self.readings[path].source == "layouts"
+        if layout and (is_given or layout.axes("s") or not self.cls.elementwise):
+            require_rows(layout, feature)
 
     def values(self, itr: Any, changes: Hypers) -> dict[str, Any]:
         """Its hyperparameters at step `itr`, after its overrides."""

@@ -14,13 +14,14 @@ from nfopt.plan.plan import Plan
 
 def idle_settings(plan: Plan) -> Iterator[str]:
     """A sentence for each."""
-    if plan.model.floats:
+    if plan.tree.floats:
         yield (
-            f"Python numbers are not trained, and the params have some: {some(plan.model.floats)}. "
+            f"Python numbers are not trained, and the params have some: {some(plan.tree.floats)}. "
             "To train one, pass jnp.asarray(x). Otherwise keep it out of the params."
         )
+    trained = [x for x in plan.groups if x.rule and (x.paths or x.is_optional)]
     for name, value in plan.top.items():
-        heirs = [group for group in plan.active if group.inherits and name not in group.own]
+        heirs = [group for group in trained if group.inherits and name not in group.own]
         if plan.active and _is_chosen(plan.rule, name, value):
             if not heirs:
                 yield f"No trained group inherits {name} from the top level, so it does nothing."
@@ -31,7 +32,7 @@ def idle_settings(plan: Plan) -> Iterator[str]:
             if _is_chosen(group.rule, name, value) and (other := _missing(group, name)):
                 yield f"Group {group.name!r}: {name} does nothing without {other}."
     for glob, factor in plan.lr_scales.items():
-        picked = selectors.matching(glob, plan.group_of, plan.model.unboxed, "glob")
+        picked = selectors.matching(glob, plan.group_of, plan.tree.unboxed, "glob")
         if not picked & plan.trained.keys():
             yield f"lr_scales: {glob!r} picks only frozen parameters, so {factor} does nothing."
 

@@ -12,16 +12,17 @@ import numpy as np
 from jax import Array
 
 from nfopt.arrays.dtypes import maths_dtype, widen
-from nfopt.arrays.layouts import Layout, is_vector
+from nfopt.arrays.layouts import Layout
 from nfopt.arrays.shardings import guess_axes
-from nfopt.arrays.trees import PyTree
+from nfopt.arrays.trees import PyTree, is_array
 from nfopt.errors import NfoptError, located
 from nfopt.hypers import Hypers
+from nfopt.jaxprs.mixing import mixing
 from nfopt.jaxprs.trace import Trace
 from nfopt.modifiers.hyperball import RADIUS, UNKNOWN
 from nfopt.plan.group import Group, in_group
 from nfopt.plan.layers import Layers, view_layers
-from nfopt.rules.base import Buffers
+from nfopt.rules.base import Buffers, Rule
 from nfopt.storage.hashing import seed_of
 from nfopt.storage.precision import COMPENSATION, SCALE, Format
 from nfopt.storage.sketch_store import ERROR, EXACT, SketchStore, choose_kinds
@@ -38,7 +39,7 @@ class Leaf:
     Parameters that differ only in `scale` and `seed` are *twins*, and share the other fields.
 
     Attributes:
-        layout: As it was given, or else as the rule reads the shape. `None` is the array as stored.
+        layout: Its group's, or else the rule's reading of the shape. `None` is the array as stored.
         layers: How the rule sees the arrays, which is as they are if the layout changes nothing.
         init_buffers: From the weights to the rule's first buffers, on the stored axes.
         starts_from_weights: Whether those depend on the values of the weights.
@@ -121,7 +122,8 @@ def resolve(
     twins: dict[Any, Leaf] = {}
     leaves = {}
     for path in group.paths:
-        kind = path if group.cls.reads_path else (params[path], group.layouts.get(path))
+        alike = params[path], group.layouts.get(path), group.readings[path].is_vector
+        kind = path if group.cls.reads_path else alike
         if kind not in twins:
             with in_group(group, path):
                 twins[kind] = _resolve(group, path, params[path])
@@ -139,9 +141,12 @@ def _resolve(group: Group, path: str, param: jax.ShapeDtypeStruct) -> Leaf:
     start = Trace(init_buffers, weights)
     starts_from_weights = any(jax.tree.leaves(start.dependent_results()))
     group.modifiers.check(rule, start.shapes)
+    if group.has_matrix_rule and layout and layout.is_matrix:
+        _check_parts(rule, weights.update(shape=layout.layer_shape(param.shape)), init_layer)
     declared = {name: axes for name, axes in declared.items() if name in start.shapes}
     if group.modifiers.hyperball:
-        _check_hyperball(param.shape, layout, start.shapes)
+        is_flat = not layout.is_matrix if layout else group.readings[path].is_vector
+        _check_hyperball(param.shape, bool(is_flat), start.shapes)
         declared[RADIUS] = layout.axes("s") if layout else ()
     if group.sketch and starts_from_weights:
         with located("sketch", "sketch"):
@@ -164,8 +169,22 @@ def _init_layer(group: Group, path: str, layer: Array) -> Buffers:
     return jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), dict(buffers))
 
 
-def _check_hyperball(shape: tuple[int, ...], layout: Layout | None, buffers: Buffers) -> None:
-    if is_vector(shape, layout):
+def _check_parts(rule: Rule, layer: jax.ShapeDtypeStruct, init: Callable[[Array], Buffers]) -> None:
+    """Several devices run the first part of a rule for matrices on whole stacks, as they lie."""
+    name, buffers = type(rule).__name__, jax.eval_shape(init, layer)
+    if not all(map(is_array, buffers.values())):
+        raise NfoptError(f"{name} has a matrix_part, so each of its buffers must be one array.")
+    trace = Trace(rule.elementwise_part, layer, buffers)
+    read = [x for key, x in buffers.items() if trace.used_arguments()[1][key]]
+    if any(x.shape != layer.shape for x in read) or mixing(trace, [layer.shape]):
+        raise NfoptError(
+            f"{name}.elementwise_part must work element by element, on buffers of the weight's "
+            "shape. Move the rest into matrix_part."
+        )
+
+
+def _check_hyperball(shape: tuple[int, ...], is_vector: bool, buffers: Buffers) -> None:
+    if is_vector:
         raise NfoptError(
             f"hyperball is for matrices, and this has shape {shape}. Add a group "
             "before this one: {kind: vector, hyperball: false}."

@@ -57,7 +57,9 @@ def resolve(plan: Plan, overrides: Any) -> Changes:
         with located(f"overrides for group {name!r}"):
             if not isinstance(entry, Mapping):
                 raise NfoptError(f"Give a mapping such as {{'lr': 0.1}}, not {brief(entry)}.")
-            if groups[name] not in plan.active:
+            if not (
+                groups[name] in plan.active or (groups[name].rule and groups[name].is_optional)
+            ):
                 raise NfoptError("It is frozen or empty, so it has nothing to override.")
             _spread(entry, plan, [groups[name]], changes, everywhere=False)
     return changes

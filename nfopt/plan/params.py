@@ -14,14 +14,17 @@ from nfopt.arrays import boxes, devices
 from nfopt.arrays.sparse import check_sparse, is_sparse, narrowed, values_of
 from nfopt.arrays.trees import RESERVED, Flat, Keys, PyTree, is_array, is_trainable, key_name
 from nfopt.errors import NfoptError, brief, located, nearest, some
+from nfopt.plan import equinox
 from nfopt.plan.containers import UnorderedGroups, plain_argument, plain_groups
+from nfopt.plan.model import Model, verdicts_of
+from nfopt.plan.roles import Verdict
 
 Groups = Sequence[Mapping[str, Any]] | Mapping[str, Mapping[str, Any]]  # in a list, or by name
 
 
 @dataclass(frozen=True, eq=False)
-class Model:
-    """Shapes, dtypes and shardings by path. It holds no array."""
+class ParamTree:
+    """The params' shapes, dtypes and shardings by path. It holds no array."""
 
     shapes: dict[str, jax.ShapeDtypeStruct]  # per device
     keys: dict[str, Keys]
@@ -32,6 +35,8 @@ class Model:
     unboxed: Mapping[str, str] = field(default_factory=dict)  # paths without a box's suffix
     specs: Mapping[str, Any] = field(default_factory=dict)  # the shardings that boxes ask for
     promotes: bool = False  # whether a step makes 16-bit params float32, as in `nfopt.nfnets`
+    typed: Mapping[str, str] = field(default_factory=dict)  # the layouts that Equinox's types tell
+    verdicts: Mapping[str, Verdict] = field(default_factory=dict)  # a `Model`'s
 
     @functools.cached_property
     def whole_paths(self) -> dict[str, str]:
@@ -45,8 +50,10 @@ def group_name(group: Mapping[str, Any], index: int) -> Any:
 
 def read_params(
     params: PyTree, groups: Any, replicated: bool | None
-) -> tuple[Model, list[dict[str, Any]]]:
-    """The model and its groups, in which each `params` subtree has become a tuple of paths."""
+) -> tuple[ParamTree, list[dict[str, Any]]]:
+    """The tree and its groups, in which each `params` subtree has become a tuple of paths."""
+    verdicts = verdicts_of(params) if isinstance(params, Model) else {}
+    params = params.params if isinstance(params, Model) else params
     groups, params = [] if groups is None else plain_groups(groups), plain_argument(params)
     if not isinstance(groups, list | tuple) or not all(isinstance(g, Mapping) for g in groups):
         raise NfoptError(
@@ -74,11 +81,18 @@ def read_params(
                 )
             owner[path] = name
         specs[index]["params"] = paths
-    model = _model(list(subtrees.values()) if as_groups else [Flat.of(params)], replicated)
+    read = _read(list(subtrees.values()) if as_groups else [Flat.of(params)], replicated)
     floats = tuple(path for tree in trees for path in _python_floats(tree))
     unboxed = {path: short for tree in trees for path, short in boxes.unboxed_paths(tree).items()}
     asked = {path: spec for tree in trees for path, spec in boxes.specs(tree).items()}
-    return dataclasses.replace(model, floats=floats, unboxed=unboxed, specs=asked), specs
+    typed = {path: x for tree in trees for path, x in equinox.layer_layouts(tree).items()}
+    if any(x.letters and len(x.letters) != read.shapes[p].ndim for p, x in verdicts.items()):
+        raise NfoptError(
+            "replicated says otherwise of the params' device axis than read_model found. Read the "
+            "model from params without that axis, and leave replicated out."
+        )
+    read = dataclasses.replace(read, floats=floats, unboxed=unboxed, specs=asked)
+    return dataclasses.replace(read, typed=typed, verdicts=verdicts), specs
 
 
 def _python_floats(tree: PyTree) -> Iterator[str]:
@@ -104,7 +118,7 @@ def is_group_list(params: PyTree) -> bool:
     return not lacking
 
 
-def _model(trees: Sequence[Flat], replicated: bool | None) -> Model:
+def _read(trees: Sequence[Flat], replicated: bool | None) -> ParamTree:
     arrays, keys, others = {}, {}, set()
     for tree in trees:
         for leaf_keys, (path, leaf) in zip(tree.keys, tree.leaves.items(), strict=True):
@@ -128,24 +142,28 @@ def _model(trees: Sequence[Flat], replicated: bool | None) -> Model:
     }
     placed = {} if replicas else {path: devices.sharding_of(leaf) for path, leaf in arrays.items()}
     shardings = {path: sharding for path, sharding in placed.items() if sharding is not None}
-    return Model(shapes, keys, shardings, frozenset(others - set(arrays)), replicas)
+    return ParamTree(shapes, keys, shardings, frozenset(others - set(arrays)), replicas)
 
 
 def select(
-    what: str, tree: Flat, model: Model, trained: Mapping[str, Any], lead: tuple[int, ...]
+    what: str, tree: Flat, built: ParamTree, trained: Mapping[str, Any], lead: tuple[int, ...]
 ) -> dict[str, Any]:
     """The leaves of a "parameter" or "gradient" tree at the trained paths, checked.
 
     A gradient that is `None`, itself or with its whole subtree, is left out.
     """
     leaves, chosen = tree.leaves, {}
+    if isinstance(leaves.get(""), Model):
+        raise NfoptError(
+            "A Model goes in place of the params when an optimizer is built. Here, pass the params."
+        )
     for path, expected in trained.items():
         leaf = leaves.get(path)
         if leaf is None:
-            if what == "gradient" and _is_none(model.keys[path], leaves):
+            if what == "gradient" and _is_none(built.keys[path], leaves):
                 continue
             absent = [other for other in trained if leaves.get(other) is None]
-            strays = [other for other in leaves if other not in model.shapes]
+            strays = [other for other in leaves if other not in built.shapes]
             raise NfoptError(
                 f"The {what} at {path!r} is missing ({len(absent)} of {len(trained)} are). Pass a "
                 "tree like the params that the optimizer was built with."
@@ -165,7 +183,7 @@ def select(
                 "floating-point array."
             )
     if len(chosen) < len(leaves):
-        known = model.shapes.keys() | model.others
+        known = built.shapes.keys() | built.others
         if extra := [
             path for path in leaves if path not in known and is_trainable(values_of(leaves[path]))
         ]:

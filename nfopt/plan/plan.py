@@ -8,13 +8,13 @@ from typing import Any
 
 import jax
 
-from nfopt.arrays.layouts import Layout
 from nfopt.arrays.trees import Flat
 from nfopt.errors import NfoptError, nearest
 from nfopt.hypers import Hypers, declared, is_schedule
 from nfopt.plan.group import Group, WrapperSpec
 from nfopt.plan.leaves import Leaf, resolve
-from nfopt.plan.params import Model, select
+from nfopt.plan.params import ParamTree, select
+from nfopt.plan.readings import Reading
 from nfopt.rules.base import Rule
 from nfopt.wrappers.base import Wrapper
 from nfopt.wrappers.data import Observed, Observer
@@ -24,14 +24,14 @@ from nfopt.wrappers.data import Observed, Observer
 class Plan:
     """Built and checked once, from shapes alone."""
 
-    model: Model
+    tree: ParamTree
     rule: type[Rule] | None  # the top level's
     top: Hypers
     groups: tuple[Group, ...]
     lr_scales: Mapping[str, Any]
     scales: Mapping[str, Any]  # by path, the product of its lr_scales: a number, or one by layer
     layout_globs: Mapping[str, str | None]  # `layouts` as it was given
-    layouts: Mapping[str, Layout | None]  # by path, for those that a glob fits
+    readings: Mapping[str, Reading]  # by path
     specs: tuple[Mapping[str, Any], ...]  # the groups as they were given
     wrappers: tuple[WrapperSpec, ...] = ()  # outermost first
 
@@ -46,7 +46,7 @@ class Plan:
 
     @functools.cached_property
     def trained(self) -> dict[str, jax.ShapeDtypeStruct]:
-        shapes = self.model.shapes
+        shapes = self.tree.shapes
         return {path: shapes[path] for path in shapes if self.group_of[path].rule}
 
     @functools.cached_property
@@ -92,13 +92,13 @@ class Plan:
 
     def find(self, path: str) -> str:
         """The whole path of a parameter, which may be given without its box's suffix."""
-        if (found := self.model.whole_paths.get(path)) is None:
+        if (found := self.tree.whole_paths.get(path)) is None:
             raise NfoptError(f"No parameter has the path {path!r}. {nearest(path, self.group_of)}")
         return found
 
     def select(self, what: str, tree: Flat, lead: tuple[int, ...] = ()) -> dict[str, Any]:
         """The checked leaves of a "parameter" or "gradient" tree, under the leading axes `lead`."""
-        return select(what, tree, self.model, self.trained, lead)
+        return select(what, tree, self.tree, self.trained, lead)
 
     def wrapper_with(self, test: Callable[[type[Wrapper]], object]) -> WrapperSpec | None:
         """Of the wrappers whose class passes the test, the one that a config puts outermost."""

@@ -5,6 +5,7 @@ import numpy as np
 from jax import Array
 
 from nfopt.arrays.dtypes import inverse_root, root
+from nfopt.arrays.layouts import Layout, Shape
 from nfopt.arrays.shardings import Axes
 from nfopt.hypers import Scalar, hyper
 from nfopt.rules.base import Buffers, Result, Rule, capped, descend, largest
@@ -68,6 +69,10 @@ class Adafactor(Rule):
         if not self.factored or len(shape) < 2 or shape[longest[0]] < self.min_dim_size_to_factor:
             return {}
         return {"exp_avg_sq_row": max(longest), "exp_avg_sq_col": min(longest)}
+
+    def ignores_layout(self, layout: Layout, shape: Shape) -> bool:
+        is_factored = any(map(self._averaged_axes, (shape, layout.layer_shape(shape))))
+        return layout.is_as_stored(shape) or not (is_factored or layout.axes("s"))
 
     def buffer_axes(self, shape: tuple[int, ...]) -> dict[str, Axes]:
         factors = self._averaged_axes(shape).items()

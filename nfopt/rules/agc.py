@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from nfopt.arrays.dtypes import root, widen
-from nfopt.arrays.layouts import Layout, Shape
+from nfopt.arrays.layouts import Layout, Shape, is_vector
 from nfopt.errors import NfoptError
 from nfopt.hypers import Scalar, hyper
 from nfopt.rules.base import Buffers, Result
@@ -34,7 +34,7 @@ class SGD_AGC(SGD):
         lr, weight_decay, momentum, dampening, nesterov: As for `SGD`.
         clipping: The largest ratio of a unit's gradient norm to its weight norm. `None` is SGD.
         eps: The least weight norm, so that weights that start at zero can move.
-        unit_axis: The axis that indexes units, for a parameter that has no layout.
+        unit_axis: The axis that indexes units, in place of a layout.
     """
 
     clipping: Scalar | None = hyper(0.01, "[0, inf)")
@@ -42,6 +42,13 @@ class SGD_AGC(SGD):
     unit_axis: int | None = None
 
     elementwise = rowwise = False
+    layout_name = "unit_axis"
+
+    def ignores_layout(self, layout: Layout, shape: Shape) -> bool:
+        if is_vector(shape, None):
+            return not layout.axes("s")
+        own = Layout.of("ioo" if len(shape) == 3 else "i*o", shape)
+        return layout.without_ones(shape) == own.without_ones(shape)
 
     def default_layout(self, shape: Shape) -> Layout | None:
         if self.unit_axis is None:

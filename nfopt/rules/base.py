@@ -10,6 +10,7 @@ from jax import Array
 from nfopt.arrays.dtypes import root
 from nfopt.arrays.layouts import Layout, Shape
 from nfopt.arrays.shardings import Axes
+from nfopt.errors import NfoptError
 from nfopt.hypers import Hypers, Scalar
 
 Buffers = dict[str, Array]
@@ -36,6 +37,8 @@ class Rule(abc.ABC):  # noqa: B024
         has_branches: Whether `matrix_part` has a `cond`, both sides of which vmap would run.
         init_only: The hyperparameters that only `init` reads.
         needs: For a hyperparameter that does nothing while another is off, that other.
+        layout_name: The hyperparameter that, if it is set, gives `default_layout` the last word.
+        unfit_roles: The roles that it refuses, unless a group names them.
         reads_path: Whether `init_at` reads the path, so that equal shapes cannot share its result.
     """
 
@@ -49,6 +52,8 @@ class Rule(abc.ABC):  # noqa: B024
     has_branches: ClassVar[bool] = False
     init_only: ClassVar[tuple[str, ...]] = ()
     needs: ClassVar[Mapping[str, str]] = {}
+    layout_name: ClassVar[str | None] = None
+    unfit_roles: ClassVar[tuple[str, ...]] = ()
     reads_path: ClassVar[bool] = False
 
     def init(self, param: Array) -> Buffers:
@@ -63,12 +68,14 @@ class Rule(abc.ABC):  # noqa: B024
         """
         x, done = self.elementwise_part(grad, buffers)
         u, rest = self.matrix_part(x, {n: b for n, b in buffers.items() if n not in done}, t)
+        for name in done.keys() & rest.keys():
+            raise NfoptError(f"matrix_part returns {name!r}, as elementwise_part does. Drop one.")
         return u, done | rest
 
     def matrix_part(self, x: Array, buffers: Buffers, t: Array) -> Result:
         """The direction for one whole matrix, and the buffers that `elementwise_part` has left.
 
-        A rule that defines this in place of `direction` sees every weight as (inputs, outputs). On
+        A rule that defines this in place of `direction` sees every matrix as (inputs, outputs). On
         several devices, each works on its own share of the matrices.
         """
         return x, buffers
@@ -105,6 +112,10 @@ class Rule(abc.ABC):  # noqa: B024
     def default_layout(self, shape: Shape) -> Layout | None:
         """How it reads an array that has no layout. With `None`, it sees that as it is stored."""
         return Layout.of_matrices(shape) if is_for_matrices(type(self)) else None
+
+    def ignores_layout(self, layout: Layout, shape: Shape) -> bool:
+        """Whether it is sure to step alike with this layout and without any."""
+        return layout.is_as_stored(shape)
 
     def buffer_axes(self, shape: Shape) -> Mapping[str, Axes]:
         """For a buffer that is not laid out like its parameter, that one's axis for each axis."""

@@ -25,8 +25,8 @@ class LAMB(Rule):
         d = m / (sqrt(v + eps_root) + eps) + weight_decay * p      m and v bias-corrected
         p <- p - lr * d * |p| / |d|
 
-    The ratio is 1 where either norm is 0. The buffers are Adam's. A stack needs a layout, to get a
-    ratio for each layer.
+    The ratio is 1 where either norm is 0. The buffers are Adam's. A stack gets a ratio for each
+    layer.
 
     You et al., "Large Batch Optimization for Deep Learning: Training BERT in 76 minutes",
     ICLR 2020.

@@ -16,8 +16,8 @@ class LARS(Rule):
         p <- p - m                     or, with Nesterov:  p - (d + momentum * m)
 
     d is lr * g where either norm is 0. As in the paper and in optax, the buffer `velocity` (m)
-    holds past steps with their rates. Give gains and biases to SGD. A stack needs a layout, to get
-    a ratio for each layer.
+    holds past steps with their rates. Give gains and biases to SGD. A stack gets a ratio for each
+    layer.
 
     You, Gitman and Ginsburg, "Large Batch Training of Convolutional Networks", 2017.
 

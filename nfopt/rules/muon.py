@@ -41,7 +41,8 @@ class Muon(Rule):
         d = orthogonalize(momentum * m + (1 - momentum) * g)     or of m, without Nesterov
         p <- p * (1 - lr * weight_decay) - lr * s * d
 
-    Give embeddings, the output layer and all vectors to AdamW. A vector here is an error.
+    Give embeddings, the output layer and all vectors to AdamW. A vector here is an error. With a
+    `Model`, so is a table or a head that no group names by its path or role.
 
     Jordan et al., "Muon: An optimizer for hidden layers in neural networks", 2024. Liu et al.,
     "Muon is Scalable for LLM Training", 2025. PyTorch iterates in bfloat16, and this in float32.
@@ -62,8 +63,7 @@ class Muon(Rule):
             s = 0.2 * sqrt(max(inputs, outputs)), so that AdamW's rate and decay carry over.
         ns_steps: The number of Newton-Schulz steps.
         eps: The least norm by which the momentum is divided.
-        stack_axes: For a parameter that has no layout, the number of leading axes that index
-            separate layers. By default 1 for rank 3, and else 0.
+        stack_axes: In place of a layout, the number of leading axes that index separate layers.
         coefficients: `"polar_express"` gives each step a polynomial of its own, which brings the
             singular values closer to 1 in as many steps (Amsel, Persson, Musco and Gower, "The
             Polar Express", 2025).
@@ -78,6 +78,9 @@ class Muon(Rule):
     eps: Scalar = hyper(1e-7, "(0, inf)")
     stack_axes: int | None = hyper(None, "[0, inf)")
     coefficients: Literal["original", "polar_express"] = "original"
+
+    layout_name = "stack_axes"
+    unfit_roles = ("embedding", "head")
 
     def default_layout(self, shape: Shape) -> Layout:
         layout = Layout.of_matrices(shape, self.stack_axes)

@@ -41,6 +41,11 @@ def _checked(rule: type[Rule]) -> type[Rule]:
     if not (has_update or has_direction) or rule.__abstractmethods__:
         either = ["update(self, param, grad, buffers, t), or direction with the same arguments"]
         raise NfoptError(f"{rule.__name__} must define {min(rule.__abstractmethods__ or either)}.")
+    if rule.couples_decay and is_for_matrices(rule):
+        raise NfoptError(
+            f"{rule.__name__}.matrix_part never sees the weight, so it cannot couple a decay. "
+            "Remove couples_decay, or define direction."
+        )
     if "__dataclass_fields__" not in vars(rule) and not issubclass(rule, Adapter):
         dataclasses.dataclass(frozen=True)(rule)
     if not has_update and ("lr" not in declared(rule) or declared(rule)["lr"].optional):

@@ -59,6 +59,7 @@ class SOAP(Rule):
     non_negative = ("exp_avg_sq",)
     full_precision = ("left", "left_basis", "right", "right_basis")
     has_branches = True
+    layout_name = "stack_axes"
 
     def default_layout(self, shape: Shape) -> Layout:
         return Layout.of_matrices(shape, self.stack_axes)

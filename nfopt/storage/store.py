@@ -32,7 +32,7 @@ class Step(NamedTuple):
 
     Attributes:
         rate, direction, decay: Before it was rounded, the move was rate * direction + decay * p.
-        moves: If some layers must keep their every bit, false for those.
+        layer_mask: If some layers must keep their every bit, false for those.
     """
 
     weights: Array
@@ -40,7 +40,7 @@ class Step(NamedTuple):
     rate: Scalar
     direction: Array
     decay: Scalar | None = None
-    moves: Array | None = None
+    layer_mask: Array | None = None
 
 
 class Update(NamedTuple):
@@ -81,7 +81,7 @@ class Store:
         )
 
     def clean(self, state: Arrays, count: Array, gate: Gate) -> Arrays:
-        """The state as update number `count` finds it."""
+        """The state, with its sketches cleaned if that is due at update number `count`."""
         return state
 
     def load(self, param: Array, state: Arrays, rows: Rows, bound: Bound) -> tuple[Array, Arrays]:
@@ -97,16 +97,16 @@ class Store:
         rows, t, step = update.rows, update.t, update.step
         bits, old = random_bits(t, seed, rows), self._take(state, rows)
         weights, rest = self._round(step.weights, param.dtype, bits)
-        if step.moves is not None:
+        if step.layer_mask is not None:
             before = {name: self.formats[name].decode(old) for name in rest}
-            weights, rest = select(step.moves, (weights, rest), (rows.take(param), before))
+            weights, rest = select(step.layer_mask, (weights, rest), (rows.take(param), before))
         again = functools.partial(self._step_again, rows.take(param), update)
-        buffers, twins = step.buffers, {}
-        if self._int8:  # A block's scale reads the twins, and its codes the buffers.
-            twins = recompute(buffers, again, old, t)
+        buffers, recomputed = step.buffers, {}
+        if self._int8:  # A block's scale reads one copy, and its codes the other.
+            recomputed = recompute(buffers, again, old, t)
         elif any(isinstance(form, BFloat16) for form in self.formats.values()):
             buffers = recompute_after(weights, buffers, again, old)
-        new = self._encode(buffers | rest, bits, old, twins)
+        new = self._encode(buffers | rest, bits, old, recomputed)
         weights = wait_for(weights, [form.decode(new) for form in self._int8])
         new = jax.tree.map(rows.put, {key: state[key] for key in new}, new)
         weights = share_kernel(state["step"], cast_like(weights, param), rows.take(param))
@@ -136,9 +136,11 @@ class Store:
         return self.read(param, stored), map_floats(lambda x: x.astype(maths_dtype(param)), buffers)
 
     def _encode(
-        self, buffers: Arrays, bits: RandomBits, old: Arrays | None, twins: Arrays
+        self, buffers: Arrays, bits: RandomBits, old: Arrays | None, recomputed: Arrays
     ) -> Arrays:
-        parts = (x.encode(buffers[n], bits, twins.get(n), old) for n, x in self.formats.items())
+        parts = (
+            x.encode(buffers[n], bits, recomputed.get(n), old) for n, x in self.formats.items()
+        )
         return {key: array for part in parts for key, array in part.items()}
 
     def _round(self, weights: Array, dtype: DTypeLike, bits: RandomBits) -> tuple[Array, Arrays]:

@@ -14,7 +14,7 @@ from nfopt.arrays.dtypes import cast_like
 from nfopt.arrays.trees import RESERVED, Flat, PyTree, map_floats
 from nfopt.backend.branches import Gate, both, detach_unless, run_if_likely, select
 from nfopt.backend.norms import is_finite
-from nfopt.engine import packing, stack
+from nfopt.engine import layout_checks, packing, stack
 from nfopt.engine.compiled import Inputs
 from nfopt.engine.packing import States
 from nfopt.engine.placement import Placement
@@ -77,7 +77,7 @@ class PureStep:
             # An overflow is routine, so the wrappers hear only of a loss that is not finite.
             is_bad = ~fits & ~is_finite(outcome.metrics["loss"])
             for wrapper in engine.plan.wrappers:
-                after = after | wrapper.as_given().note_withheld(after, is_bad)
+                after = after | wrapper.as_given().on_loss_scale_skip(after, is_bad)
             opt_states = packing.with_shared(opt_states, after)
             own["loss_scale"] = scale["scale"]
 
@@ -155,6 +155,8 @@ class PureStep:
         keywords = {**shared, "step": state.step} if self.loss.with_step else shared
         scale = None if state.loss_scale is None else state.loss_scale["scale"]
         objective = Objective(self.loss, tree, state.model_state, keywords, scale, *settings)
+        if layout_checks.inferred_paths(engine.plan):
+            layout_checks.check_against(engine.plan, objective.read(*average.first_part()))
         perturbs = engine.plan.wrapper_with(lambda cls: cls.perturbs)
         if perturbs is None:
             return average(lambda key, batch: objective(trained, key, batch))

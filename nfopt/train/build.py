@@ -101,7 +101,7 @@ def make_train_step(
     ON_DENSE.check("on_dense", on_dense)
     if sparse is None and on_dense != "error":
         raise NfoptError("on_dense is for sparse tables, and sparse= names none.")
-    tables = set() if sparse is None else find_tables(sparse, plan.model.shapes, plan.model.unboxed)
+    tables = set() if sparse is None else find_tables(sparse, plan.tree.shapes, plan.tree.unboxed)
     trained_tables = frozenset(tables & plan.trained.keys())
     settings = (int(micro_batches), weight, compute_dtype, scale, share_perturbation)
     placement = _placement(devices, mesh, axis_name, bool(shard_states), bool(fsdp), bool(offload))

@@ -9,11 +9,11 @@ from nfopt.arrays import checksums, devices
 from nfopt.arrays.dtypes import widen
 from nfopt.arrays.trees import Flat, PyTree, is_array, map_floats
 from nfopt.errors import NfoptError
-from nfopt.plan.params import Model
+from nfopt.plan.params import ParamTree
 from nfopt.train.state import TrainState
 
 
-def without_axis(state: TrainState, model: Model) -> TrainState:
+def without_axis(state: TrainState, tree: ParamTree) -> TrainState:
     """Without pmap's device axis, which arrays that were put in later, as a new head, may lack."""
     if not (lead := jnp.shape(state.step)):
         return state
@@ -21,7 +21,7 @@ def without_axis(state: TrainState, model: Model) -> TrainState:
     longer = {
         p: x
         for p, x in params.leaves.items()
-        if p not in model.shapes or jnp.ndim(x) > model.shapes[p].ndim
+        if p not in tree.shapes or jnp.ndim(x) > tree.shapes[p].ndim
     }
 
     def has_axis(leaf: jax.Array) -> bool:

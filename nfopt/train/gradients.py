@@ -17,6 +17,8 @@ from nfopt.arrays.trees import Flat, PyTree, is_trainable, map_floats
 from nfopt.autodiff import differentiate
 from nfopt.backend.memory_order import row_major
 from nfopt.errors import NfoptError, some
+from nfopt.plan.model import find_verdicts
+from nfopt.plan.roles import Verdict
 from nfopt.train import batches, scaling
 from nfopt.train.loss import Loss
 
@@ -53,6 +55,12 @@ class Objective:
             grads[path] = constrained(grads[path], self.specs[path])
         grads = grads if self.scale is None else scaling.unscaled(grads, self.scale)
         return Outcome(row_major(grads), metrics, model_state)
+
+    def read(self, key: jax.Array, batch: PyTree) -> dict[str, Verdict]:
+        """How the loss uses each parameter."""
+        others = self.model_state, key, *self._cast((batch, self.keywords))
+        params = self._cast(self.params.rebuild({}))
+        return find_verdicts(lambda params, rest: self.loss(params, *rest), params, others)
 
     def _cast(self, tree: PyTree) -> PyTree:
         if self.compute_dtype is None:
@@ -96,6 +104,10 @@ class Averager:
         if self.is_weighted:
             self.weight = self._sum_over_devices(jnp.sum(weights))
         self.shares = weights / jnp.where(self.weight != 0, self.weight, 1)
+
+    def first_part(self) -> tuple[jax.Array, PyTree]:
+        """Its key, and its examples."""
+        return jax.tree.map(lambda x: x[0], (self.keys, self.parts))
 
     def __call__(self, evaluate: Callable[[jax.Array, PyTree], Outcome]) -> Outcome:
         """The mean of `evaluate(key, part)`. What is not a float comes from the first part."""

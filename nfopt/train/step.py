@@ -127,7 +127,7 @@ class TrainStep:
             )
         _require_alive(state)
         placement, spec = self._placement, self._spec
-        state = carrying.without_axis(state, spec.plan.model)
+        state = carrying.without_axis(state, spec.plan.tree)
         self._check_variables(state.params, state.model_state)
         has_average = model_state_averager(spec.plan) is not None
         paths = Flat.of(state.model_state).leaves if state.model_state is not None else ()
@@ -148,7 +148,7 @@ class TrainStep:
         """If `params` is a function of a key, one that returns `(params, model_state)`."""
         if not callable(params) or any(map(is_array, jax.tree.leaves(params))):
             return None  # An Equinox module is callable too.
-        first = next(iter(self._spec.plan.model.shapes))
+        first = next(iter(self._spec.plan.tree.shapes))
 
         def make(rng: Any) -> tuple[PyTree, PyTree]:
             made = params(rng)
@@ -180,7 +180,7 @@ class TrainStep:
             )
         plan = self._spec.plan
         trained = plan.select("parameter", Flat.of(params))
-        if plan.model.promotes and any(map(is_narrow, trained.values())):
+        if plan.tree.promotes and any(map(is_narrow, trained.values())):
             raise NfoptError(
                 "nfopt.nfnets promotes 16-bit params to float32, and a train step keeps their "
                 "dtype. Cast them to float32 and pass compute_dtype, or use nfopt's own class."

@@ -42,7 +42,7 @@ class Wrapper(abc.ABC):
         key: Its key in a config.
         order: Where a config puts it: the lower, the further out.
         buffers: The names that it adds to each parameter's state.
-        history: Its whole-tree values that no longer hold once `adopt` starts a parameter afresh.
+        reset_on_adopt: Its whole-tree values that start afresh if any parameter does.
         keywords: The keywords of `step` that it reads.
         needs: For a number that does nothing while a flag is off, that flag.
         per_group: Whether groups can have their own values.
@@ -63,7 +63,7 @@ class Wrapper(abc.ABC):
     key: ClassVar[str]
     order: ClassVar[int]
     buffers: ClassVar[tuple[str, ...]] = ()
-    history: ClassVar[tuple[str, ...]] = ()
+    reset_on_adopt: ClassVar[tuple[str, ...]] = ()
     keywords: ClassVar[tuple[str, ...]] = ()
     needs: ClassVar[Mapping[str, str]] = {}
     per_group: ClassVar[bool] = False
@@ -96,7 +96,7 @@ class Wrapper(abc.ABC):
         """Its scalars for `opt.metrics`, from the whole-tree values."""
         return {self.skip_count: shared[self.skip_count]} if self.skip_count else {}
 
-    def note_withheld(self, shared: ParamState, is_non_finite: jax.Array) -> ParamState:
+    def on_loss_scale_skip(self, shared: ParamState, is_non_finite: jax.Array) -> ParamState:
         """Its new whole-tree values, where loss scaling has kept a step from it for its loss."""
         return {}
 

@@ -36,7 +36,7 @@ class SkipNonFinite(Wrapper):
         skipped = increment(data.shared["skipped_steps"], skips)
         return update_when(finite, inner, data).with_shared(skipped_steps=skipped)
 
-    def note_withheld(self, shared: ParamState, is_non_finite: jax.Array) -> ParamState:
+    def on_loss_scale_skip(self, shared: ParamState, is_non_finite: jax.Array) -> ParamState:
         return {
             "skipped_steps": increment(shared["skipped_steps"], is_non_finite.astype(jnp.int32))
         }

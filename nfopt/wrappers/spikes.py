@@ -54,7 +54,7 @@ class SkipSpikes(Wrapper):
     key = "skip_spikes"
     order = 35
     skip_count = "skipped_spikes"
-    history = ("recent_norms", "spikes_in_a_row")
+    reset_on_adopt = ("recent_norms", "spikes_in_a_row")
 
     @classmethod
     def check_call(cls, keywords: Mapping[str, Any], outer: Sequence[type[Wrapper]]) -> None:

@@ -84,7 +84,7 @@ def test_the_language_benchmarks_choose_on_one_text_and_reuse_their_runs(
 def test_a_shipped_config_is_the_recipe_that_was_measured(file, name):
     shapes = jax.eval_shape(language.transformer.init_params, jax.random.key(0))
     shipped, measured = (
-        nfopt.from_config(shapes, source, layouts=language.transformer.LAYOUTS)
+        nfopt.from_config(language.transformer.read_model(), source)
         for source in (ROOT / "configs" / file, recipes.RECIPES[name].config())
     )
     assert jax.eval_shape(shipped.init, shapes) == jax.eval_shape(measured.init, shapes)

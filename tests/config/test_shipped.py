@@ -1,180 +1,95 @@
-"""The shipped configs on real models, with only their globs and layouts adapted."""
+"""The shipped configs on real models. Those that name no path run as they are."""
 
 import fnmatch
-import functools
 
-import equinox as eqx
-import flax.linen as nn
-import haiku as hk
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from ruamel.yaml import YAML
 
 import nfopt
+from tests.support import library_models
+from tests.support.library_models import KEY
 from tests.support.paths import ROOT
 
-KEY = jax.random.key(0)
-
-
-def resnet():
-    model = hk.transform_with_state(lambda x: hk.nets.ResNet18(10, name="net")(x, is_training=True))
-    return jax.eval_shape(model.init, KEY, jnp.ones((1, 32, 32, 3)))[0]
-
-
-def haiku_transformer():
-    def block(x):
-        h = hk.LayerNorm(-1, True, True)(x)
-        x = x + hk.MultiHeadAttention(2, 4, w_init=hk.initializers.VarianceScaling())(h, h, h)
-        return x + hk.get_parameter("gate", (), init=jnp.zeros) * hk.nets.MLP([16, 8])(x)
-
-    class Block(hk.Module):
-        def __call__(self, x):
-            return block(x)
-
-    def forward(ids):
-        x = hk.layer_stack(3)(lambda x: Block()(x))(hk.Embed(20, 8, name="stem")(ids))
-        return hk.Linear(20, name="head")(x)
-
-    return jax.eval_shape(hk.transform(forward).init, KEY, jnp.zeros((1, 5), int))
-
-
-def flax_transformer():
-    class Block(nn.Module):
-        @nn.compact
-        def __call__(self, x, _):
-            boxed = nn.with_partitioning(nn.initializers.ones, ("model",))
-            x = x + nn.MultiHeadDotProductAttention(2, name="attn")(
-                nn.LayerNorm(scale_init=boxed)(x)
-            )
-            return x + nn.Dense(8)(x), None
-
-    class Model(nn.Module):
-        @nn.compact
-        def __call__(self, ids):
-            options = {"length": 3, "metadata_params": {nn.PARTITION_NAME: None}}
-            stack = nn.scan(
-                Block, variable_axes={"params": 0}, split_rngs={"params": True}, **options
-            )
-            x, _ = stack(name="layers")(nn.Embed(20, 8, name="stem")(ids), None)
-            return nn.Dense(20, name="head")(x)
-
-    return jax.eval_shape(Model().init, KEY, jnp.zeros((1, 5), int))["params"]
-
-
-def equinox_conv_net():
-    class Net(eqx.Module):
-        stem: eqx.nn.Conv2d
-        blocks: list
-        head: eqx.nn.Linear
-
-    def make():
-        blocks = [
-            eqx.nn.Conv2d(4, 8, 3, key=KEY),
-            eqx.nn.GroupNorm(2, 8),
-            eqx.nn.Conv1d(8, 8, 1, key=KEY),
-        ]
-        return Net(eqx.nn.Conv2d(3, 4, 3, key=KEY), blocks, eqx.nn.Linear(8, 10, key=KEY))
-
-    return eqx.filter_eval_shape(make)
-
-
-STACK = "__layer_stack_no_per_layer/*"
-FLAX_LAYOUTS = {
-    "layers/*/out/kernel": "siio",
-    "layers/attn/*/kernel": "sioo",
-    "layers/*/bias": "so*",
-    "layers/*": "si*o",
-}
-# By model: its layouts, the globs of its stem, body and head, and how its gains and biases end.
-MODELS = {
-    resnet: (None, "net/~/initial_conv/*", "net/~/*_[0-3b]*", "net/~/logits/*", "b scale offset"),
-    haiku_transformer: ({STACK: "si*o"}, "stem/*", STACK, "head/*", "b scale offset gate"),
-    flax_transformer: (FLAX_LAYOUTS, "stem/*", "layers/*", "head/*", "bias scale/value"),
-    equinox_conv_net: (
-        {"*/bias": "o*", "*": "oi*"},
-        "stem/*",
-        "blocks/*",
-        "head/*",
-        "bias 1/weight",
-    ),
-}
-# By config: the group of a weight and of a vector in the stem, the body and the head.
+ROLES = ("vector", "embedding", "input", "hidden", "head")
+# By config: the group of each role.
 GROUPS = {
-    "adamw": "default gains default gains default gains",
-    "fast": "ends vectors hidden vectors ends vectors",
-    "finetune": "stem stem default gains default gains",
-    "hybrid": "kernels head_and_gains kernels head_and_gains head_and_gains head_and_gains",
-    "language_model": "table table default default default default",
-    "lookahead": "default gains default gains default gains",
-    "muon": "ends vectors hidden vectors ends vectors",
-    "nfnet": "default gains default gains head_weights head_bias",
-    "resnet": "default gains default gains default gains",
-    "sam": "default gains default gains default gains",
-    "small": "default default default default default default",
+    "adamw": "gains default default default default",
+    "fast": "vectors ends ends hidden ends",
+    "hybrid": "head_and_gains head_and_gains kernels kernels head_and_gains",
+    "language_model": "default table default default default",
+    "lookahead": "gains default default default default",
+    "muon": "vectors ends ends hidden ends",
+    "sam": "gains default default default default",
+    "small": "default default default default default",
 }
+ABOUT_PATHS = ("finetune", "nfnet", "resnet")
+TRANSFORMERS = [f"{x}_transformer{y}" for x in ("haiku", "linen", "nnx") for y in ("", "_tied")]
+FOR_ANY_MODEL = ("adamw", "fast", "muon", "small")
 
 
-@functools.cache
-def shapes(model):
-    return model()
-
-
-def adapted(name, model):
-    layouts, stem, body, head, _ = MODELS[model]
-    globs = {"stem/*": stem, "*/embeddings": stem, "block_*": body, "block_0/*": body}
-    globs |= {"head/*": head, "head/w": head[:-1] + "[wk]*", "head/b": head[:-1] + "b*"}
-    config = YAML(typ="safe").load(ROOT / "configs" / f"{name}.yaml")
-    groups = config.get("groups", [])
-    for group in groups.values() if isinstance(groups, dict) else groups:
-        if "match" in group:
-            group["match"] = [globs[glob] for glob in np.atleast_1d(group["match"]).tolist()]
-    return config | {
-        "layouts": layouts,
-        "lr_scales": {body: 0.5} if "lr_scales" in config else None,
-    }
+def file(name):
+    return ROOT / "configs" / f"{name}.yaml"
 
 
 def test_every_config_is_listed():
-    assert {path.stem for path in (ROOT / "configs").iterdir()} == GROUPS.keys()
+    assert {path.stem for path in (ROOT / "configs").iterdir()} == {*GROUPS, *ABOUT_PATHS}
 
 
-@pytest.mark.parametrize(
-    ("name", "model"),
-    [
-        pytest.param(name, model, id=f"{name}-{model.__name__}")
-        for name in GROUPS
-        for model in MODELS
-        if name != "language_model" or "transformer" in model.__name__  # which has a table
-    ],
-)
-@pytest.mark.sampled(3)
-def test_each_parameter_is_in_the_right_group(name, model):
-    _, stem, _, head, endings = MODELS[model]
+@pytest.mark.parametrize("model", [*TRANSFORMERS, "nfnet", "equinox_conv_net"])
+def test_each_parameter_is_in_the_group_of_its_role(model):
+    for name, groups in GROUPS.items():
+        by_role = dict(zip(ROLES, groups.split(), strict=True))
+        opt = nfopt.from_config(library_models.model(model), file(name))
+        found = {path: group.name for path, group in opt._plan.group_of.items()}
+        assert found == {path: by_role[library_models.case(model).of(path)[0]] for path in found}
+
+
+@pytest.mark.parametrize("name", ABOUT_PATHS)
+def test_those_about_paths_fit_a_resnet_once_their_globs_are_its(name):
+    stem, body, head = "net/~/initial_conv/*", "net/~/*_[0-3b]*", "net/~/logits/*"
+    globs = {"stem/*": stem, "head/w": head[:-1] + "w", "head/b": head[:-1] + "b"}
+    config = YAML(typ="safe").load(file(name)) | {"lr_scales": {body: 0.5}}
+    for group in config["groups"] if isinstance(config["groups"], list) else ():
+        group |= {"match": globs[group["match"]]} if "match" in group else {}
+    special = {"finetune": {stem: "stem"}, "nfnet": {"*ts/w": "head_weights", "*ts/b": "head_bias"}}
     for path, group in nfopt.from_config(
-        shapes(model), adapted(name, model)
+        library_models.case("resnet").shapes, config
     )._plan.group_of.items():
-        part = 0 if fnmatch.fnmatch(path, stem) else 2 if fnmatch.fnmatch(path, head) else 1
-        is_vector = path.endswith(tuple(f"/{ending}" for ending in endings.split()))
-        assert (path, group.name) == (path, GROUPS[name].split()[2 * part + is_vector])
+        named = [x for glob, x in special.get(name, {}).items() if fnmatch.fnmatch(path, glob)]
+        assert group.name == (*named, "default" if path.endswith("/w") else "gains")[0], path
 
 
-@pytest.mark.parametrize("model", [haiku_transformer, flax_transformer])
-def test_muons_config_warns_of_a_stack_that_has_no_layout(model):
-    with pytest.warns(UserWarning, match="layouts: ") as caught:
-        nfopt.from_config(shapes(model), adapted("muon", model) | {"layouts": None})
-    assert len(caught) == 1
+@pytest.mark.parametrize("name", FOR_ANY_MODEL)
+@pytest.mark.parametrize("model", [*TRANSFORMERS, "nfnet"])
+@pytest.mark.sampled(9)
+def test_they_train_it_unedited(model, name):
+    case = library_models.case(model)
+
+    def loss(params, key, x):
+        logits = case.forward(params, x)
+        labels = jnp.arange(logits[..., 0].size).reshape(logits.shape[:-1]) % 3
+        return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+
+    step = nfopt.make_train_step(loss, nfopt.from_config(library_models.model(model), file(name)))
+    state, losses = step.init(KEY, jax.jit(case.init)()), []
+    for _ in range(80):
+        state, metrics = step(state, case.x)
+        losses.append(float(metrics["loss"]))
+    assert losses[-1] < losses[0] / 2
 
 
-def test_it_gives_flaxs_attention_the_step_of_each_layers_matrix():
-    rng = np.random.default_rng(0)
-    params = jax.tree.map(lambda x: np.zeros(x.shape, "f"), shapes(flax_transformer))
-    grads = jax.tree.map(lambda x: rng.normal(size=x.shape).astype("f"), params)
-    opt = nfopt.from_config(params, adapted("muon", flax_transformer) | {"clip_norm": None})
+def test_muons_gives_flaxs_attention_the_step_of_each_layers_matrix():
+    rng, case = np.random.default_rng(0), library_models.case("linen_transformer")
+    params = jax.tree.map(lambda x: np.zeros(x.shape, "f"), case.shapes)
+    grads = jax.tree.map(lambda x: 1e-3 * rng.normal(size=x.shape).astype("f"), params)
+    opt = nfopt.from_config(library_models.model("linen_transformer"), file("muon"))
     new, _ = opt.step(params, grads, opt.states(), 100)
     for name in ("query", "out"):
-        got, grad = (x["layers"]["attn"][name]["kernel"].reshape(3, 8, 8) for x in (new, grads))
+        got, grad = (x["body"]["attention"][name]["kernel"].reshape(3, 8, 8) for x in (new, grads))
         for layer in range(3):  # The NumPy form of Muon's first step.
             x = grad[layer].astype(float) / np.linalg.norm(grad[layer])
             for _ in range(5):

@@ -97,8 +97,15 @@ def test_they_are_read_as_the_usual_ones_and_refuse_a_change_that_would_be_lost(
     assert (set(packed), packed["layer_1"]["b"]["step"]) == (set(states), 5)
     close(jax.tree.leaves(packed["head"]), jax.tree.leaves(states["head"]))
     close(opt.step(PARAMS, PARAMS, dict(packed)), opt.step(PARAMS, PARAMS, states))
-    with pytest.raises(TypeError, match="does not support item assignment"):
+    with pytest.raises(TypeError, match=r"opt\.unpack"):
         packed["head"]["w"]["exp_avg"] = 0
+
+
+def test_mapped_states_give_each_parameters_own_count_or_none():
+    packed = (opt := nfopt.Adam(PARAMS, 0.1)).pack(with_unequal_counts(opt))
+    assert jax.tree.map(lambda x: x.tolist(), packed)["layer_1"]["b"]["step"] == 5
+    norms = jax.tree.map(jnp.linalg.norm, packed)["layer_1"]["b"]
+    assert (norms["step"], norms["exp_avg"]) == (None, 0)
 
 
 def test_a_parameter_without_a_gradient_keeps_its_count():

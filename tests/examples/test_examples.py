@@ -168,7 +168,8 @@ def params():
 def build(params, config):
     """The config's optimizer, and the paths of the model."""
     paths = [f"{module}/{name}" for module in params for name in params[module]]
-    return nfopt.from_config(params, ROOT / "configs" / f"{config}.yaml"), paths
+    model = nfopt.read_model(convnet(10).apply, params, np.zeros((1, 8, 8, 1), np.float32))
+    return nfopt.from_config(model, ROOT / "configs" / f"{config}.yaml"), paths
 
 
 def states_by_path(opt):

@@ -72,7 +72,7 @@ def test_with_fsdp_two_hosts_and_then_8_devices_end_as_one_device_does(tmp_path,
 
 def test_the_muon_config_gives_muon_the_hidden_matrices_only():
     params = jax.eval_shape(transformer.init_params, jax.random.key(0))
-    opt = nfopt.from_config(params, ROOT / "configs" / "muon.yaml", layouts=transformer.LAYOUTS)
+    opt = nfopt.from_config(transformer.read_model(), ROOT / "configs" / "muon.yaml")
     states = jax.eval_shape(opt.init, params)
     for module, arrays in params.items():
         for name in arrays:

@@ -246,17 +246,19 @@ def test_every_hyperparameter_changes_some_result(rule):
     # The samples are too small to matter here.
     others |= {name: 4 for name in ("min_dim_size_to_factor", "decay_offset") if name in others}
     config |= {"warmup_steps": 4} if "warmup_steps" in config else {}
-    groups = [{"match": name, name: value} for name, value in others.items()]
+    groups = [{"match": f"other_{name}", name: value} for name, value in others.items()]
 
     def copies(tree):
-        return dict.fromkeys(["unchanged", *hypers], tree["net/~/linear"]["w"])
+        return dict.fromkeys(
+            ["unchanged", *(f"other_{x}" for x in hypers)], tree["net/~/linear"]["w"]
+        )
 
     # Small params, so that the floors that `eps` puts under norms are reached.
     params = copies(draw(0, scale=0.125))
     step, states = Case(rule, config | {"groups": groups}).start(params)
     got, _ = train(step, states, params, [copies(grads) for grads in GRADIENTS])
     for name in hypers:
-        assert largest_difference(got[name], got["unchanged"]) > 1e-4, f"{name} changes nothing"
+        assert largest_difference(got[f"other_{name}"], got["unchanged"]) > 1e-4, name
 
 
 # Stats changes no step, and SkipSpikes none of so few: see their own tests.

@@ -1,9 +1,7 @@
-"""`layouts` and `kind`: what they accept, refuse, warn of and show."""
+"""`layouts` and `kind`: what they accept, refuse and show."""
 
 import json
-import warnings
 
-import haiku as hk
 import jax
 import jax.numpy as jnp
 import jsonschema
@@ -44,17 +42,20 @@ def build(shape, layout, **config):
     ],
 )
 def test_what_a_rule_sees_and_its_kind(layout, shape, seen, kind):
+    letters, seen = seen.split(" ", 1) if shape else ("", seen)
     opt = build(shape, layout, groups=[{"name": "picked", "kind": kind}])
-    assert " ".join(opt.describe().splitlines()[-1].split()) == f"w {shape} {seen}"
+    assert " ".join(
+        opt.describe().splitlines()[-1].split()
+    ) == f"w {shape} {letters} layouts {seen}".replace("  ", " ")
     with pytest.raises(nfopt.NfoptError, match="picks nothing"):
         build(shape, layout, groups=[{"kind": "vector" if kind == "matrix" else "matrix"}])
 
 
-def test_kind_without_a_layout_goes_by_the_long_axes_alone():
+def test_kind_without_a_layout_goes_by_haikus_order():
     params = shaped(norm=(1, 1, 1, 4), column=(4, 1), scalar=(), stacked=(2, 4), conv=(1, 1, 2, 4))
     groups = [{"kind": "Vector", "lr": 0.5}]
     opt = nfopt.from_config(params, {"opt": "SOAP", "lr": 1, "groups": groups})
-    assert {p for p in params if opt.get_hyper(p, "lr") == 0.5} == {"norm", "column", "scalar"}
+    assert {p for p in params if opt.get_hyper(p, "lr") == 0.5} == {"norm", "scalar"}
     with pytest.raises(nfopt.NfoptError, match="picks nothing"):
         nfopt.SOAP(shaped(stacked=(2, 4)), 1, stack_axes=1, groups=[{"kind": "vector"}])
 
@@ -133,58 +134,6 @@ def test_a_config_dict_may_not_rely_on_the_order_of_globs():
         nfopt.from_config(params, config({"a*": "io", "*b": "oi"}))
 
 
-def layer_stack():
-    def block(x):
-        return hk.Linear(4)(hk.RMSNorm(-1)(x))
-
-    model = hk.transform(lambda x: hk.layer_stack(3)(block)(x))
-    return jax.eval_shape(model.init, jax.random.key(0), jnp.ones((1, 4)))
-
-
-class Normalized(nfopt.Rule):
-    lr: float
-
-    def direction(self, param, grad, buffers, t):
-        return grad / jnp.linalg.norm(grad), {}
-
-
-STACK_LINE = '{"__layer_stack_no_per_layer/*": si*o}'
-NO_DECAY = {"groups": [{"max_ndim": 1, "weight_decay": None}]}
-
-
-@pytest.mark.parametrize(
-    ("params", "config", "line"),
-    [
-        *(
-            (layer_stack(), {"opt": x}, STACK_LINE)
-            for x in ("SGD_AGC", "Fromage", "Muon", Normalized)
-        ),
-        (layer_stack(), {"opt": "optax.lamb"}, STACK_LINE),
-        (layer_stack() | shaped(b=(4,)), NO_DECAY, STACK_LINE),
-        (layer_stack() | shaped(b=(4,)), {"groups": [{"kind": "vector"}]}, STACK_LINE),
-        (shaped(a=(2, 3, 4), b=(2, 3, 4)), {"opt": "Muon"}, '{"a": sio}'),
-        (shaped(a=(2, 3, 4)), {"opt": "SOAP"}, '{"a": sio}'),
-        (shaped(b=(4,), scale=(1, 1, 1, 4)), NO_DECAY, "kind: vector"),
-        (shaped(b=(4,), g=(3, 4)), NO_DECAY | {"layouts": {"g": "so"}}, "kind: vector"),
-        (layer_stack(), {"groups": [{"kind": "matrix"}]}, STACK_LINE),
-        ({"__layer_stack_.w": jnp.ones((2, 3))}, {"opt": "Fromage"}, '{"__layer_stack_.w": si*o}'),
-        (layer_stack(), {}, None),
-        (layer_stack() | shaped(b=(4,)), {"groups": [{"match": "b", "max_ndim": 1}]}, None),
-        (layer_stack(), {"opt": "SGD_AGC", "clipping": None}, None),
-        (layer_stack(), {"opt": "Fromage", "layouts": {"*": "si*o"}}, None),
-        (layer_stack(), {"opt": "Fromage", "layouts": {"*": None}}, None),
-        (shaped(a=(2, 3, 4)), {"opt": "Muon", "stack_axes": 1}, None),
-        (shaped(a=(1, 1, 4)), {"opt": "SOAP"}, None),
-        (shaped(b=(4,), g=(1, 4)), {"groups": [{"max_ndim": 1}, {"match": "g"}]}, None),
-    ],
-)
-def test_a_doubtful_guess_gives_one_warning_with_the_line_to_add(params, config, line):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        nfopt.from_config(params, {"opt": "AdamW", "lr": 0.1, "ema": 0.9} | config)
-    assert [line in str(warning.message) for warning in caught] == ([True] if line else [])
-
-
 def test_a_users_field_or_hyperparameter_keeps_its_name(tmp_path):
     class Own(nfopt.Rule):
         kind: str = "a"
@@ -224,8 +173,8 @@ def test_files_the_command_the_schema_and_to_config(suffix, tmp_path, capsys, mo
     lines = {" ".join(line.split()) for line in out.splitlines()}
     assert lines >= {
         "lr x [0.5, 1] for w",
-        "w (2, 3, 4) sio 2 x (3, 4) default Muon [0.5, 1] 100",
-        "v (3, 3, 2, 5) (18, 5) default Muon 364",
+        "w (2, 3, 4) sio layouts 2 x (3, 4) default Muon [0.5, 1] 100",
+        "v (3, 3, 2, 5) layouts (18, 5) default Muon 364",
     }
     assert not errors
     opt = nfopt.from_config(shaped(w=(2, 3, 4), v=(3, 4)), path)
@@ -235,7 +184,7 @@ def test_files_the_command_the_schema_and_to_config(suffix, tmp_path, capsys, mo
     assert opt.get_opt_params("w", 0)["lr"].tolist() == [0.05, 0.1]
 
 
-def test_following_the_warning_about_rank_3_does_not_stop_a_restore(tmp_path):
+def test_a_layout_that_says_what_was_guessed_does_not_stop_a_restore(tmp_path):
     params = {"w": jnp.ones((2, 3, 4))}
     before, after = (nfopt.Muon(params, 0.1, layouts={"w": x}) for x in (None, "sio"))
     state = nfopt.TrainState(params, None, before.states(), jax.random.key(0), 3)
@@ -259,7 +208,7 @@ def test_a_checkpoint_knows_the_layouts_that_matter(tmp_path):
     folder, state = checkpoints(adam="so")
     folder.save(state)
     assert restore(muon="io", adam="si").step == 3
-    with pytest.raises(nfopt.NfoptError, match="the layout was None and is now oi for 'muon'"):
+    with pytest.raises(nfopt.NfoptError, match="the layout was io and is now oi for 'muon'"):
         restore(muon="oi")
     with pytest.raises(nfopt.NfoptError, match=r"was \[1.0, 1.0\] and is now \[1.0, 0.5\]"):
         restore(scales=[1, 0.5])

@@ -124,6 +124,40 @@ def test_mistakes_are_named(members, message):
         one_step(type("Own", (nfopt.Rule,), members | fields))
 
 
+@pytest.mark.parametrize(
+    ("members", "message"),
+    [
+        ({"couples_decay": True}, "never sees the weight"),
+        ({"init": lambda self, p: {"m": (p, p)}}, "must be one array"),
+        ({"elementwise_part": lambda self, g, b: (g / jnp.linalg.norm(g), {})}, "by element"),
+        ({"elementwise_part": lambda self, g, b: (g * b["gram"][0, 0], {})}, "by element"),
+        ({"matrix_part": lambda self, x, b, t: (x, b | {"m": x})}, "returns 'm', as"),
+    ],
+)
+def test_what_several_devices_could_not_run_is_refused_on_one(members, message):
+    w, config = jnp.ones((3, 4)), {"opt": type("Own", (Whiten,), members), "lr": 0.1}
+    with pytest.raises(nfopt.NfoptError, match=message):  # noqa: PT012
+        opt = nfopt.from_config(w, config)
+        opt.step(w, w, opt.states())
+
+
+@pytest.mark.skipif(jax.device_count() < 2, reason="needs 2 devices")
+def test_a_rule_for_matrices_may_have_a_vector_on_a_mesh():
+    class ByColumn(nfopt.Rule):
+        lr: float
+
+        def init(self, param):
+            return {"sums": jnp.zeros(param.shape[-1])}
+
+        def matrix_part(self, x, buffers, t):
+            return x / (sums := buffers["sums"] + x.sum(0)), {"sums": sums}
+
+    w = jax.device_put(jnp.ones((4, 6)), jax.NamedSharding(jax.make_mesh((2,), ("x",)), jax.P("x")))
+    opt = nfopt.from_config(w, {"opt": ByColumn, "lr": 1})
+    new, states = opt.step(w, w, opt.states())
+    assert (np.unique(new).tolist(), states["sums"].tolist()) == ([0.75], [4] * 6)
+
+
 @pytest.mark.parametrize("name", ["Adam", "Adamax"])
 def test_the_least_eps_still_keeps_a_zero_gradient_from_nan(name):
     opt = getattr(nfopt, name)(ONES, lr=0.1, eps=float(np.finfo("float32").tiny))
