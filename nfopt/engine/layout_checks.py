@@ -102,7 +102,8 @@ def check_against(plan: Plan, verdicts: Mapping[str, Verdict]) -> None:
     # A loss without matrices, such as a quadratic, says nothing of inputs and outputs.
     has_matrices = any({"i", "o"} <= set(x.letters or "") for x in verdicts.values())
     for path in inferred_paths(plan):
-        letters = verdicts[path].letters
+        verdict = verdicts[path]
+        letters = verdict.guess if "s" in verdict.guess else verdict.letters
         if letters and ("s" in letters or (has_matrices and "o" in letters)):
             layout, group = Layout.of(letters, plan.tree.shapes[path].shape), plan.group_of[path]
             is_misplaced = path in by_kind and plan.readings[path].is_vector == layout.is_matrix

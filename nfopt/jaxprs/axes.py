@@ -60,6 +60,12 @@ def origins(dims: Iterable[Labels]) -> set[tuple[int, int]]:
     return {label.origin for labels in dims for label in labels}
 
 
+def dropped(dims: Dims, labels: Labels) -> Dims:
+    """Without any label of the axes that these stand for."""
+    gone = origins([labels])
+    return tuple(frozenset(x for x in own if x.origin not in gone) for own in dims)
+
+
 def without(dims: Sequence[Labels], axes: Iterable[int]) -> Dims:
     dropped = set(axes)
     return tuple(labels for axis, labels in enumerate(dims) if axis not in dropped)

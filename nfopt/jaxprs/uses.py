@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import math
 import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -148,9 +149,7 @@ class _Reader(Flow[_Value]):
         if len(inputs) > 1 and (name in axes.ELEMENTWISE or name in _ADDS):
             dims = [self._meet(equation, inputs, dims[0])]
         results = [_merged(inputs, own) for own in dims]
-        if name == "eq":
-            return [x._replace(is_one_hot=x.kind > _Kind.FIXED) for x in results]
-        return results
+        return [x._replace(is_one_hot=True) for x in results] if name == "eq" else results
 
     def _length(self, label: Label) -> int:
         return self.uses[label.source].shape[label.axis]
@@ -196,7 +195,7 @@ class _Reader(Flow[_Value]):
                     self.uses[weight].beside.setdefault(x.axis, set()).update(alike)
                 if equation.primitive.name in _ADDS and kind > _Kind.FIXED:
                     along = self._note_added(equation, weight, own, theirs)
-                    dims = tuple(x - along for x in dims) if kind is _Kind.ACTIVATION else dims
+                    dims = axes.dropped(dims, along) if kind is _Kind.ACTIVATION else dims
         return tuple(dims)
 
     def _note_added(
@@ -235,9 +234,9 @@ class _Reader(Flow[_Value]):
             return made._replace(dims=tuple(own))
         for weight in table.weights if table.kind < _Kind.ACTIVATION else ():
             self.uses[weight].indexed |= _own(weight, read)
-        gone = axes.origins([read])
-        dims = tuple(frozenset(x for x in labels if x.origin not in gone) for labels in dims)
-        return made._replace(dims=dims, weights=table.weights, kind=_Kind.ACTIVATION)
+        return made._replace(
+            dims=axes.dropped(dims, read), weights=table.weights, kind=_Kind.ACTIVATION
+        )
 
     def _multiply(self, equation: Equation, inputs: list[_Value], dims: Dims) -> _Value:
         """The side that is most like a weight is the matrix. If they tie, both are its factors."""
@@ -253,7 +252,7 @@ class _Reader(Flow[_Value]):
         if not any(matrices):
             return made if not any(x.summed for x in sides) else made._replace(weights=frozenset())
         if all(matrices):
-            return self._note_factors(sides, matrices, made)
+            return self._note_factors(equation, sides, matrices, made)
         side, other = sides if matrices[0] else sides[::-1]
         for weight in matrices[0] or matrices[1]:
             uses, summed = self.uses[weight], _own(weight, side.summed)
@@ -269,7 +268,8 @@ class _Reader(Flow[_Value]):
         for weight in other.value.weights if other.value.kind is _Kind.FIXED else ():
             if _own(weight, other.summed):  # Learned queries are the matrix's data.
                 self.uses[weight].along_data |= _own(weight, union(other.free))
-        return made._replace(weights=frozenset(), kind=_Kind.ACTIVATION)
+        rows = side.value.weights if other.value.is_one_hot else frozenset()
+        return made._replace(weights=rows, kind=_Kind.ACTIVATION)
 
     def _rank(self, weight: int, side: _Operand) -> tuple[bool, ...]:
         """How much like a matrix the weight is here. A gain that is folded in is not at all."""
@@ -281,11 +281,19 @@ class _Reader(Flow[_Value]):
         return has_both, is_fixed, all(free) or is_factor
 
     def _note_factors(
-        self, sides: list[_Operand], matrices: list[list[int]], made: _Value
+        self, equation: Equation, sides: list[_Operand], matrices: list[list[int]], made: _Value
     ) -> _Value:
         """Which factor comes first shows only when their product is used."""
         if not all(side.free for side in sides):  # as in a norm
             return made._replace(weights=frozenset())
+        inner, *outer = (
+            math.prod(x.size for x in labels if x.source == matrices[i][0])
+            for i, labels in ((0, sides[0].summed), *enumerate(union(x.free) for x in sides))
+        )
+        if inner >= min(outer) and matrices[0] != matrices[1]:  # One may be learned queries.
+            for weight in (*matrices[0], *matrices[1]):
+                self._lose(weight, equation)
+            return made._replace(weights=frozenset(), kind=_Kind.ACTIVATION)
         for ours, theirs in ((0, 1), (1, 0)):
             side, other = sides[ours], sides[theirs]
             for weight in matrices[ours]:

@@ -54,10 +54,7 @@ def infer(tree: ParamTree) -> dict[str, Reading]:
         if len(weights) == len(biases) == 1:
             _pair(weights[0], biases[0])
     _find_stacks([x for x in arrays.values() if x.typed is None], level=0)
-    lengths = {x.shape[0] for x in arrays.values() if x.depth}
-    doubts = dict(
-        sign for module in _by_scope(arrays.values(), -1) for sign in _signs(module, lengths)
-    )
+    doubts = dict(_signs([x for x in arrays.values() if x.typed is None and x.name not in _TABLES]))
     letters = {x: _letters(x) for x in arrays.values()}
     has_stacks = any(x.depth for x in letters) or bool(doubts)
     has_outputs_first = any(re.match("o+i", x or "") for x in letters.values())
@@ -98,12 +95,15 @@ def _long(shape: Shape) -> Shape:
     return tuple(length for length in shape if length != 1)
 
 
-def _beside_bias(weight: Shape, bias: Shape) -> str | None:
+def _beside_bias(w: _Array, b: _Array, skipped: int = 0) -> str | None:
     """The layout of one layer's weight, whose outputs are as many as its bias."""
+    weight, bias = w.layer[skipped:], b.layer[skipped:]
     rank = len(weight)
     for outputs in range(1, rank):
         if _long(weight[-outputs:]) == _long(bias):
             return "i" * (rank - outputs) + "o" * outputs
+    if w.name == "kernel":  # Flax's outputs come last.
+        return None
     if rank > 1 and _long(bias) == _long(weight[:1]) and bias[:1] == weight[:1]:
         is_stack = len(bias) == rank - 1 > 1  # of layers with one output
         return None if is_stack else "o" + "i" * (rank - 1)
@@ -111,10 +111,9 @@ def _beside_bias(weight: Shape, bias: Shape) -> str | None:
     return "i" * (rank - 2) + "oi" if is_transposed else None
 
 
-def _fits_a_stack(weight: Shape, bias: Shape) -> bool:
-    if len(weight) < 3 or len(bias) < 2 or weight[0] != bias[0]:
-        return False
-    return bool(_beside_bias(weight[1:], bias[1:])) or _fits_a_stack(weight[1:], bias[1:])
+def _fits_a_stack(weight: _Array, bias: _Array) -> bool:
+    depths = range(1, min(len(weight.layer) - 1, len(bias.layer)))
+    return any(weight.layer[:n] == bias.layer[:n] and _beside_bias(weight, bias, n) for n in depths)
 
 
 def _find_stacks(arrays: Sequence[_Array], level: int) -> None:
@@ -134,29 +133,33 @@ def _is_stack(arrays: Sequence[_Array]) -> bool:
         or min((len(x.layer) for x in weights), default=0) < 3
     ):
         return False
-    pairs = [(x.layer, x.partner.layer) for x in weights if x.partner]
+    pairs = [(x, x.partner) for x in weights if x.partner]
     gains = [x.layer for x in arrays if x.is_gain and not x.partner]
     is_needed = any(len(_long(x)) > 1 for x in gains) or not all(_beside_bias(*x) for x in pairs)
     return is_needed and all(_fits_a_stack(*pair) for pair in pairs)
 
 
-def _signs(module: Sequence[_Array], lengths: set[int]) -> Iterable[tuple[_Array, str]]:
-    """The arrays of one module that may have a stack's axis. `lengths` are the sure stacks'."""
-    module = [x for x in module if x.typed is None and x.name not in _TABLES]
-    shapes = {x.layer for x in module if not x.partner}
-    own = {x[0] for x in shapes if len(_long(x)) > 2 and (*x[:-2], x[-1]) in shapes}
-    for x in module:
-        weight, bias = (x, x.partner) if x.is_weight else (x.partner, x)
-        if weight and bias:
-            is_clear = _beside_bias(weight.layer, bias.layer) and not _fits_a_stack(
-                weight.layer, bias.layer
-            )
-            if len(_long(bias.layer)) > 1 and not is_clear:
-                yield x, f"a bias {bias.shape} beside a weight {weight.shape} may be a stack's"
-        elif x.is_gain and len(_long(x.layer)) > 1:
+def _signs(arrays: Sequence[_Array]) -> Iterable[tuple[_Array, str]]:
+    """The arrays that may have a stack's axis beyond their depth, and why."""
+    unclear = [x for x in arrays if x.is_weight and x.partner and _is_unclear(x, x.partner)]
+    for weight, bias in ((x, x.partner) for x in unclear if x.partner):
+        sign = f"a bias {bias.shape} beside a weight {weight.shape} may be a stack's"
+        yield from ((weight, sign), (bias, sign))
+    lone = [x for x in arrays if not x.partner and len(_long(x.layer)) > 1]
+    odd = {x.layer for x in lone if not (x.is_gain or _letters(x) or _in_haikus_order(x.layer))}
+    pairs = {(shape[0], length) for shape in odd for length in shape[1:]}
+    likely = {x.layer[0] for x in lone if x.layer in pairs}
+    sure = {x.shape[0] for x in arrays if x.depth}
+    for x in lone:
+        if x.is_gain and (unclear or odd or sure):
             yield x, "a gain or bias with several axes may be a stack's"
-        elif len(_long(x.layer)) > 1 and x.layer[0] in (own if x.depth else own | lengths):
+        elif x.layer[0] in (likely if x.depth else likely | sure):
             yield x, "its first axis is as long as a stack's"
+
+
+def _is_unclear(weight: _Array, bias: _Array) -> bool:
+    is_one_layer = _beside_bias(weight, bias) and not _fits_a_stack(weight, bias)
+    return len(_long(bias.layer)) > 1 and not is_one_layer
 
 
 def _letters(x: _Array) -> str | None:
@@ -164,9 +167,10 @@ def _letters(x: _Array) -> str | None:
     rank = len(x.layer)
     if x.typed is not None or x.is_gain:
         return "o" * rank if x.typed is None else x.typed
-    if x.name == "w" and rank > 2 and re.search("conv.*transpose", "".join(x.scope[-2:])):
-        return "i" * (rank - 2) + "oi"
-    letters = _beside_bias(x.layer, x.partner.layer) if x.partner else None
+    haikus = re.match(rf"conv{rank - 2}_d(_transpose)?", "".join(x.scope[-2:]))
+    if x.name == "w" and haikus:
+        return "i" * (rank - 2) + ("oi" if haikus[1] else "io")
+    letters = _beside_bias(x, x.partner) if x.partner else None
     return None if letters == "io" else letters  # A square weight fits either order.
 
 
@@ -175,7 +179,7 @@ def _in_haikus_order(shape: Shape) -> str | None:
     rank, window = len(shape), _long(shape[:-2])
     if len(_long(shape)) <= 1 and (rank in (1, 3) or shape[-2:-1] in ((), (1,))):
         return "o" * rank
-    is_last = rank > 3 and window and 1 < shape[-1] == shape[-2] < min(window)  # as PyTorch's is
+    is_last = rank > 3 and window and 1 < shape[-1] == shape[-2] <= 7 < min(window)  # as in PyTorch
     is_kernel = rank > 3 and len(set(window)) <= 1 and not is_last
     return "i" * (rank - 1) + "o" if rank == 2 or is_kernel else None
 

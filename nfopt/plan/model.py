@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from nfopt.arrays import devices
+from nfopt.arrays import devices, shardings
 from nfopt.arrays.trees import Flat, PyTree, is_array, is_trainable
 from nfopt.errors import NfoptError, table
 from nfopt.jaxprs.trace import Trace
@@ -37,7 +37,7 @@ class Model:
 
     def __repr__(self) -> str:
         leaves, rows = Flat.of(self.params).leaves, [("parameter", "shape", "role", "layout")]
-        for path, (letters, role, doubt) in self._verdicts.items():
+        for path, (letters, role, doubt, _) in self._verdicts.items():
             found = ("", f"not known: {doubt}") if letters is None else (role, letters)
             rows.append((path, str(leaves[path].shape), *found))
         return "\n".join(table(rows, numbers=0))
@@ -85,18 +85,26 @@ def read_model(f: Callable[..., Any], params: PyTree, /, *args: Any, **kwargs: A
     own = tree.rebuild({path: _shape(x, lead) for path, x in arrays.items()})
     others = jax.tree.map(lambda x: _shape(x) if is_array(x) else x, (args, kwargs))
 
+    placed = {p: _shape(x).update(sharding=devices.sharding_of(x)) for p, x in arrays.items()}
+    try:
+        verdicts = _read(f, own, others)
+    except (TypeError, ValueError):  # On Explicit axes, a model may depend on how its arrays lie.
+        if lead or not any(map(shardings.is_explicit, placed.values())):
+            raise
+        verdicts = _read(f, tree.rebuild(placed), (args, kwargs))
+    return Model(tree.rebuild(placed), verdicts)
+
+
+def _read(f: Callable[..., Any], params: PyTree, others: PyTree) -> dict[str, Verdict]:
     axes: list[tuple[str, int]] = []
     while True:
         try:
-            verdicts = find_verdicts(lambda p, x: f(p, *x[0], **x[1]), own, others, axes)
-            break
+            return find_verdicts(lambda p, x: f(p, *x[0], **x[1]), params, others, axes)
         except NameError as error:  # JAX tells of a collective's axis in no other way.
             found = re.match(r"(?:Found an )?unbound axis name: ([^\s.]+)", str(error))
             if found is None or (found[1], 1) in axes:
                 raise
             axes.append((found[1], 1))
-    placed = {p: _shape(x).update(sharding=devices.sharding_of(x)) for p, x in arrays.items()}
-    return Model(tree.rebuild(placed), verdicts)
 
 
 def find_verdicts(

@@ -16,11 +16,13 @@ class Verdict(NamedTuple):
         letters: Its layout, or `None` if that is not known.
         role: Without a layout, the role that it has if it is a matrix.
         doubt: Why the layout is not known.
+        guess: Then, what is known of its stack, with Haiku's order for the rest.
     """
 
     letters: str | None
     role: str
     doubt: str = ""
+    guess: str = ""
 
 
 def judge(found: Found) -> list[Verdict]:
@@ -45,7 +47,9 @@ def judge(found: Found) -> list[Verdict]:
         return "hidden" if uses.before & (matrices | tables) else "input"
 
     return [
-        Verdict(None if doubt else _letters(uses), role(index, uses), doubt)
+        Verdict(None, role(index, uses), doubt, _guess(uses))
+        if doubt
+        else Verdict(_letters(uses), role(index, uses))
         for index, (uses, doubt) in enumerate(zip(weights, doubts, strict=True))
     ]
 
@@ -95,6 +99,12 @@ def _letters(uses: Uses) -> str:
     return "".join(
         "s" if i in stack else "i" if i in inputs else "o" for i in range(len(uses.shape))
     )
+
+
+def _guess(uses: Uses) -> str:
+    stack = uses.stacked | (uses.picked - uses.summed - uses.free)
+    last = max(set(range(len(uses.shape))) - stack, default=None)
+    return "".join("s" if i in stack else "o" if i == last else "i" for i in range(len(uses.shape)))
 
 
 def _doubt(uses: Uses) -> str:

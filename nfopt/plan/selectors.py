@@ -97,16 +97,16 @@ def unknown(
 ) -> NfoptError:
     """The error for parameters whose layout is needed and not known."""
     guesses = {path: x.letters for path in paths if (x := readings[path].layout)}
-    first = (
-        ""
-        if tree.verdicts
-        else "Pass nfopt.read_model(loss, params, ...) in place of the params. Or: "
+    fix = (
+        "Pass nfopt.read_model(loss, params, ...) in place of the params, or give it under layouts"
     )
+    if tree.verdicts:
+        line = layouts_line(guesses, tree)
+        fix = f"Say which axes are layers (s), inputs (i) and outputs (o), as in {line}"
     others = f" (and of {len(paths) - 1} more)" * (len(paths) > 1)
     return NfoptError(
         f"{need} of {paths[0]!r}{others}, of shape {tree.shapes[paths[0]].shape}, and "
-        f"{readings[paths[0]].doubt}. {first}Say which axes are layers (s), inputs (i) and outputs "
-        f"(o), as in {layouts_line(guesses, tree)}."
+        f"{readings[paths[0]].doubt}. {fix}."
     )
 
 

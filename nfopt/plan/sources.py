@@ -20,18 +20,30 @@ def read_all(tree: ParamTree, given: Mapping[str, Layout | None]) -> dict[str, R
         verdict = tree.verdicts.get(path)
         if path in given:
             reading = Reading(given[path], "layouts", is_vector(param.shape, given[path]))
-        elif verdict and (verdict.letters is not None or reading.source != "tree" or reading.doubt):
-            reading = _from_model(verdict, reading, param.shape)
+        elif verdict and not _knows_better(reading, verdict):
+            reading = _from_model(verdict, param.shape)
         if verdict and not reading.doubt:
-            is_gain = verdict.letters is None and reading.is_vector
+            is_gain = reading.is_vector and (verdict.letters is None or reading.source == "tree")
             reading = reading._replace(role="vector" if is_gain else verdict.role)
         readings[path] = reading
     return readings
 
 
-def _from_model(verdict: Verdict, inferred: Reading, shape: Shape) -> Reading:
+def _knows_better(inferred: Reading, verdict: Verdict) -> bool:
+    """Experts that all take one input look like one wide layer, and only their biases tell."""
+    if inferred.source != "tree" or inferred.doubt or inferred.layout is None:
+        return False
     if verdict.letters is None:
-        guess = inferred.layout or Layout.of("i*o", shape)
+        return True
+    pairs = zip(inferred.layout.letters, verdict.letters, strict=True)
+    return {ours for ours, theirs in pairs if ours != theirs} == {
+        "s"
+    } and "s" not in verdict.letters
+
+
+def _from_model(verdict: Verdict, shape: Shape) -> Reading:
+    if verdict.letters is None:
+        guess = Layout.of(verdict.guess or "i*o", shape)
         is_sure = verdict.doubt.startswith("its uses")  # Only a matrix's can disagree.
         return Reading(
             guess, "model", False if is_sure else None, None, Need.NOTHING, verdict.doubt

@@ -64,8 +64,15 @@ def test_what_the_tree_is_sure_of_is_what_was_written_by_hand(name):
         (shaped(a=(2, 4, 5), c=(2, 5)), {"a": None, "c": None}),
         (shaped(a=(6, 2), b=(2, 6)), {"a": "io", "b": "io"}),
         (shaped(kernel=(2, 4, 5), scale=(2, 4)), {"kernel": "sio", "scale": "so"}),
-        (shaped(scale=(4, 5), offset=(4, 5)), {"scale": None}),
-        (shaped(weight=(2, 4), bias=(2, 4)), {"weight": None}),
+        (shaped(scale=(4, 5), offset=(4, 5)), {"scale": "oo"}),
+        (shaped(scale=(4, 2), kernel=(5, 2, 4)), {"scale": None}),
+        ({"a": shaped(weight=(3, 8)), "c": shaped(weight=(3, 8, 16))}, {"a/weight": None}),
+        (shaped(kernel=(8, 4, 8), bias=(8, 4)), {"kernel": None}),
+        (
+            {"conv1_d": shaped(w=(3, 4, 5)), "c": shaped(w=(7, 7, 4, 4))},
+            {"conv1_d/w": "iio", "c/w": "iiio"},
+        ),
+        (shaped(weight=(2, 4), bias=(2, 4)), {"weight": "oo"}),
         (
             shaped(a=(3, 3, 4, 5), c=(1, 7, 4, 5), d=(2, 4, 8, 16), e=(8, 8, 3, 3)),
             {"a": "iiio", "c": "iiio", "d": None, "e": None},
@@ -127,9 +134,8 @@ def test_ordinary_haiku_models_build_with_nothing_added(name):
 @pytest.mark.parametrize("shape", [(2, 4, 8, 16), (2, 3, 4)])
 def test_muon_does_not_guess_and_the_other_rules_keep_their_own_reading(shape):
     params = {"w": np.random.default_rng(0).normal(size=shape).astype("f")}
-    with pytest.raises(NfoptError, match=r"Muon needs the layout of 'w'.*read_model") as raised:
+    with pytest.raises(NfoptError, match=r"Muon needs the layout of 'w'.*read_model"):
         nfopt.Muon(params, 0.1)
-    nfopt.Muon(params, 0.1, **line_in(raised.value))
     for config in (CONFIGS["SGD_AGC"], CONFIGS["Adafactor"]):
         as_stored = one_step(params, params, config | {"layouts": {"*": None}})
         assert_close(one_step(params, params, config), as_stored, atol=0)
@@ -165,6 +171,10 @@ def scanned(params, key, x):
     return jnp.mean(jax.lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, params["a"])[0])
 
 
+def penalized(params, key, x):
+    return jnp.sum(jax.grad(scanned, 2)(params, key, x) ** 2)
+
+
 def outputs_first(params, key, x):
     return jnp.mean(x @ params["a"].T)
 
@@ -196,6 +206,7 @@ def lowered(loss, shape, config, way="jit"):
     ("loss", "shape", "name", "letters", "way"),
     [
         (scanned, (3, 4, 4), "LAMB", "sio", "jit"),
+        (penalized, (3, 4, 4), "LAMB", "sio", "jit"),
         (outputs_first, (3, 4), "Muon", "oi", "pmap"),
         (outputs_first, (3, 4), "SGD_AGC", "oi", "mesh"),
         (gains, (3, 4), "kind", "so", "fsdp"),

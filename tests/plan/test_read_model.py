@@ -186,6 +186,35 @@ def test_a_weight_may_be_stored_in_any_order_and_split_into_any_axes(more, rando
     assert model.layouts == {"": "".join(letters)}
 
 
+def test_tokens_in_front_leave_positions_a_table_and_one_hot_rows_may_be_experts():
+    def f(p, x):
+        x = jnp.concatenate([jnp.tile(p["a"], (N, 1, 1)), x @ p["b"]], 1) + p["c"]
+        own = jnp.einsum("ne,edf->ndf", jax.nn.one_hot(x[:, 0, 0].astype(int), E), p["d"])
+        return jnp.einsum("ntd,ndf->ntf", x, own)
+
+    model = nfopt.read_model(f, shapes(a=(1, 2, D), b=(D, D), c=(1, T + 2, D), d=(E, D, F)), X)
+    assert list(found(model).values()) == ["embedding oio", "input io", "embedding oio", "head sio"]
+
+
+def test_learned_queries_are_not_taken_for_a_factor():
+    def f(p, x):
+        return jax.nn.softmax((p["a"] @ p["b"]) @ (x[0] @ p["c"]).T) @ x[0]
+
+    model = nfopt.read_model(f, shapes(a=(E, D), b=(D, D), c=(D, D)), X)
+    assert model.layouts == {"a": None, "b": None, "c": "io"}
+
+
+def test_biases_tell_of_experts_that_share_their_input_and_a_guess_keeps_the_stack():
+    def f(p, x):
+        x = jax.lax.scan(lambda x, w: (x @ w @ w.T, None), x, p["a"])[0]
+        return jnp.einsum("ntd,edf->ntef", x, p["w"]) + p["b"]
+
+    model = nfopt.read_model(f, shapes(a=(L, D, F), w=(E, D, 2), b=(E, 2)), X)
+    with pytest.raises(NfoptError, match=r'layouts: \{"a": "sio"\}'):
+        nfopt.LAMB(model, 1)
+    assert "w (3, 6, 2) head sio tree" in " ".join(nfopt.Adam(model, 1).describe().split())
+
+
 def doubtful():
     def f(p, x):
         x = jnp.tanh(x @ p["tied"]) @ p["tied"].T
