@@ -14,7 +14,7 @@ from nfopt.engine.forms import device_axis
 from nfopt.errors import NfoptError, some
 from nfopt.train.state import TrainState
 
-MODEL_STATES = ("model_state", "ema_model_state")
+MODEL_STATES = ("model_state", "ema_model_state", "window_model_state")
 
 
 def marker(like: TrainState, content: Json) -> Any:

@@ -19,6 +19,8 @@ from nfopt.optimizers.base import Optimizer
 from nfopt.train import scaling
 from nfopt.train.state import TrainState
 
+_WINDOW = "window_model_state"
+
 
 class Template:
     """A template that is known to fit a manifest.
@@ -37,6 +39,8 @@ class Template:
     def __init__(
         self, like: TrainState, content: Json, adopter: Optimizer | None, moved: Sequence[str] = ()
     ) -> None:
+        if adopter or not any(entry["keys"][0] == _WINDOW for entry in content["arrays"]):
+            like = like._replace(window_model_state=None)  # A train step makes it anew.
         self._marked = axis.marker(like, content)
         content, self._form = _asked_for(like, content), forms.Form.of(like.opt_states)
         like = self._whole = like._replace(opt_states=forms.as_stored(like.opt_states))
@@ -188,7 +192,7 @@ def nested(leaves: dict[Keys, Any], empty: list[str]) -> TrainState:
 
 def _asked_for(like: TrainState, content: Json) -> Json:
     """The manifest, without the fields that a template leaves out."""
-    optional = TrainState._fields if like.opt_states is None else ("loss_scale",)
+    optional = TrainState._fields if like.opt_states is None else ("loss_scale", _WINDOW)
     fields = {n for n, tree in like._asdict().items() if tree is not None or n not in optional}
     lists = ("arrays", "plain")
     return content | {name: [x for x in content[name] if x["keys"][0] in fields] for name in lists}

@@ -90,6 +90,11 @@ def move(equation: Equation, inputs: Sequence[Dims]) -> list[Dims] | None:
     return None
 
 
+def is_plain(name: str) -> bool:
+    """Whether that primitive works alike in any float dtype."""
+    return name in ELEMENTWISE or name in IN_PLACE or name in _MOVES
+
+
 def resized(labels: Labels, old: int, new: int) -> Labels:
     """Those of an axis whose length changes. Along one that is broadcast, nothing varies."""
     if old == new:

@@ -13,9 +13,18 @@ from nfopt.arrays import varying
 from nfopt.arrays.sparse import PADDING
 from nfopt.errors import NfoptError
 from nfopt.jaxprs.lookups import find_lookup
-from nfopt.jaxprs.walk import Call, Equation, Jaxpr, Walker, apply, as_call, context_of, source_of
+from nfopt.jaxprs.walk import (
+    Call,
+    Equation,
+    Jaxpr,
+    Place,
+    Walker,
+    apply,
+    as_call,
+    context_of,
+    source_of,
+)
 
-Place = tuple[int, ...]  # the numbers of the equations that lead to one, through their calls
 Site = tuple[str, Place]  # one lookup in the program, with its table's path
 BySite = dict[Site, jax.Array]
 Results = tuple[list[Any], BySite]  # arrays or tables, and the ids that each site has read

@@ -1,5 +1,6 @@
 """A traced function, and what its results are made from."""
 
+import collections
 import functools
 import operator
 from collections.abc import Callable, Sequence
@@ -25,7 +26,8 @@ class Trace:
         # In a new function, as JAX would else reuse the trace of one whose closure has changed.
         make = jax.make_jaxpr(lambda *x: function(*x), axis_env=axes, return_shape=True)
         self.jaxpr, self.shapes = make(*args)
-        self.constants, self._count = self.jaxpr.consts, len(self.jaxpr.in_avals)
+        self.constants, self.types = self.jaxpr.consts, list(self.jaxpr.in_avals)
+        self._count = len(self.types)
         self._arguments = jax.tree.structure(args)
 
     def __call__(self, *args: PyTree) -> PyTree:
@@ -58,6 +60,18 @@ class Trace:
             self._arguments, [bool(used >> i & 1) for i in range(self._count)]
         )
 
+    def arguments_of(self, *primitives: str) -> PyTree:
+        """For each argument, whether an equation of these primitives depends on it."""
+        flow = _Sources(primitives)
+        self.walk(flow, [1 << i for i in range(self._count)])
+        reached = [bool(flow.reached >> i & 1) for i in range(self._count)]
+        return jax.tree.unflatten(self._arguments, reached)
+
+    def count_equations(self) -> int:
+        search = _Primitives()
+        self.walk(search, [None] * self._count)
+        return search.names.total()
+
     def fills(self) -> list[np.ndarray | None]:
         """For each result in turn, the number that all its elements are, if that is known."""
         return self.walk(_Fills(), [None] * self._count)
@@ -66,7 +80,7 @@ class Trace:
         """Whether it has a matrix product, a sort or a loop."""
         search = _Primitives()
         self.walk(search, [None] * self._count)
-        return not search.names.isdisjoint(_COSTLY)
+        return not search.names.keys().isdisjoint(_COSTLY)
 
     def _sources(self) -> list[int]:
         return self.walk(_Sources(), [1 << i for i in range(self._count)])
@@ -75,11 +89,16 @@ class Trace:
 class _Sources(Flow[int]):
     """A value has a bit for each argument that it depends on."""
 
+    def __init__(self, watched: Sequence[str] = ()) -> None:
+        self.watched, self.reached = watched, 0  # the sources of those primitives' operands
+
     def constant(self, array: Any) -> int:
         return 0
 
     def primitive(self, equation: Equation, inputs: list[int]) -> list[int]:
-        return [functools.reduce(operator.or_, inputs, 0)] * len(equation.outvars)
+        sources = functools.reduce(operator.or_, inputs, 0)
+        self.reached |= sources if equation.primitive.name in self.watched else 0
+        return [sources] * len(equation.outvars)
 
     def join(self, one: int, other: int) -> int:
         return one | other
@@ -111,16 +130,16 @@ class _Fills(Flow[np.ndarray | None]):
 
 
 class _Primitives(Flow[None]):
-    """Collects the names of the primitives."""
+    """Counts the primitives by name."""
 
     def __init__(self) -> None:
-        self.names: set[str] = set()
+        self.names: collections.Counter[str] = collections.Counter()
 
     def constant(self, array: Any) -> None:
         return None
 
     def visit(self, equation: Equation, inputs: list[None], index: int) -> list[None]:
-        self.names.add(equation.primitive.name)
+        self.names[equation.primitive.name] += 1
         return super().visit(equation, inputs, index)
 
     def primitive(self, equation: Equation, inputs: list[None]) -> list[None]:

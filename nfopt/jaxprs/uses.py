@@ -58,13 +58,14 @@ class Found(NamedTuple):
     batched: set[Label]
 
 
-def find_uses(trace: Trace, weights: Sequence[Shape], others: Sequence[Shape]) -> Found:
-    """Of a function whose arguments are the weights, and then other arrays."""
-    reader = _Reader([Uses(shape) for shape in weights])
-    values = [
-        _Value(axes.labelled(i, x), frozenset({i}), before=1 << i) for i, x in enumerate(weights)
-    ]
-    trace.walk(reader, values + [_Value((EMPTY,) * len(x), kind=_Kind.DATA) for x in others])
+def find_uses(trace: Trace, weights: Sequence[int]) -> Found:
+    """Those of the arguments that have these numbers."""
+    shapes = [x.shape for x in trace.types]
+    values = [_Value((EMPTY,) * len(shape), kind=_Kind.DATA) for shape in shapes]
+    for i, argument in enumerate(weights):
+        values[argument] = _Value(axes.labelled(i, shapes[argument]), frozenset({i}), before=1 << i)
+    reader = _Reader([Uses(shapes[argument]) for argument in weights])
+    trace.walk(reader, values)
     return Found(reader.uses, reader.batched)
 
 

@@ -11,6 +11,7 @@ from typing import Any, Generic, Literal, NamedTuple, TypeVar
 V = TypeVar("V")
 Jaxpr = Any  # a `jax.extend.core.Jaxpr`, or a closed one
 Equation = Any  # a `jax.extend.core.JaxprEqn`
+Place = tuple[int, ...]  # the numbers of the equations and bodies that lead to an equation
 Kind = Literal["jit", "remat", "custom", "shard_map", "scan", "cond"]
 
 _KINDS: dict[str, Kind] = {
@@ -52,19 +53,21 @@ def as_call(equation: Equation) -> Call | None:
     if kind != "scan":
         return Call(kind, equation, (body,))
     # Only the scanned operands and the stacked results have an axis that the body lacks.
-    carries = _count_same_ranks(equation.outvars, _opened(body).outvars)
-    whole = _count_same_ranks(equation.invars, _opened(body).invars)
+    carries = _count_same_ranks(equation.outvars, opened(body).outvars)
+    whole = _count_same_ranks(equation.invars, opened(body).invars)
     return Call(kind, equation, (body,), whole - carries, carries)
 
 
 class Walker(abc.ABC, Generic[V]):
     """Gives each variable of a jaxpr a value: an array, or whatever is known of one."""
 
+    place: Place = ()  # that of the equation or the body that it is `at`
+
     def run(self, jaxpr: Jaxpr, args: Sequence[V]) -> list[V]:
         """The values of its results, from those of its arguments."""
         from jax.extend.core import Literal
 
-        inner, constants = _opened(jaxpr), map(self.constant, getattr(jaxpr, "consts", ()))
+        inner, constants = opened(jaxpr), map(self.constant, getattr(jaxpr, "consts", ()))
         values = dict(zip((*inner.constvars, *inner.invars), (*constants, *args), strict=True))
 
         def read(var: Any) -> V:
@@ -74,6 +77,18 @@ class Walker(abc.ABC, Generic[V]):
             results = self.visit(equation, list(map(read, equation.invars)), index)
             values.update(zip(equation.outvars, results, strict=True))
         return list(map(read, inner.outvars))
+
+    def run_body(self, call: Call, number: int, args: Sequence[V]) -> list[V]:
+        with self.at(number):
+            return self.run(call.bodies[number], args)
+
+    @contextmanager
+    def at(self, number: int) -> Iterator[None]:
+        outer, self.place = self.place, (*self.place, number)
+        try:
+            yield
+        finally:
+            self.place = outer
 
     @abc.abstractmethod
     def constant(self, array: Any) -> V:
@@ -105,14 +120,15 @@ class Flow(Walker[V]):
 
     def visit(self, equation: Equation, inputs: list[V], index: int) -> list[V]:
         call = as_call(equation)
-        return self.primitive(equation, inputs) if call is None else self.call(call, inputs)
+        with self.at(index):
+            return self.primitive(equation, inputs) if call is None else self.call(call, inputs)
 
     def call(self, call: Call, inputs: list[V]) -> list[V]:
         if call.kind == "scan":
             return self._scan(call, inputs)
         if call.kind != "cond":
-            return self.run(call.bodies[0], inputs)
-        results, *others = (self.run(body, inputs[1:]) for body in call.bodies)
+            return self.run_body(call, 0, inputs)
+        results, *others = (self.run_body(call, i, inputs[1:]) for i in range(len(call.bodies)))
         for other in others:
             results = list(map(self.join, results, other))
         return results
@@ -121,7 +137,7 @@ class Flow(Walker[V]):
         carried = slice(call.constants, call.constants + call.carries)
         inputs = [*inputs[: carried.stop], *map(self.take_apart, inputs[carried.stop :])]
         while True:
-            results = self.run(call.bodies[0], inputs)
+            results = self.run_body(call, 0, inputs)
             carries = list(map(self.join, inputs[carried], results))
             if carries == inputs[carried]:
                 return [*carries, *map(self.put_together, results[call.carries :])]
@@ -152,7 +168,8 @@ def source_of(equation: Equation) -> str:
     return util.summarize(equation.source_info) or "an unknown line"
 
 
-def _opened(jaxpr: Jaxpr) -> Jaxpr:
+def opened(jaxpr: Jaxpr) -> Jaxpr:
+    """Without its constants' values."""
     return getattr(jaxpr, "jaxpr", jaxpr)
 
 

@@ -99,7 +99,7 @@ def _read(f: Callable[..., Any], params: PyTree, others: PyTree) -> dict[str, Ve
     axes: list[tuple[str, int]] = []
     while True:
         try:
-            return find_verdicts(lambda p, x: f(p, *x[0], **x[1]), params, others, axes)
+            return _find_verdicts(lambda p, x: f(p, *x[0], **x[1]), params, others, axes)
         except NameError as error:  # JAX tells of a collective's axis in no other way.
             found = re.match(r"(?:Found an )?unbound axis name: ([^\s.]+)", str(error))
             if found is None or (found[1], 1) in axes:
@@ -107,8 +107,8 @@ def _read(f: Callable[..., Any], params: PyTree, others: PyTree) -> dict[str, Ve
             axes.append((found[1], 1))
 
 
-def find_verdicts(
-    f: Callable[[PyTree, PyTree], Any], params: PyTree, others: PyTree, axes: Any = None
+def _find_verdicts(
+    f: Callable[[PyTree, PyTree], Any], params: PyTree, others: PyTree, axes: Any
 ) -> dict[str, Verdict]:
     """By path, for `f(params, others)`. `axes` has the names and sizes of its collectives' axes."""
     tree, (leaves, treedef) = Flat.of(params), jax.tree.flatten(others)
@@ -123,10 +123,7 @@ def find_verdicts(
         return list(filter(is_array, jax.tree.leaves(results)))
 
     own, given = [tree.leaves[path] for path in paths + rest], [leaves[i] for i in places]
-    shapes = [x.shape for x in own + given]
-    found = find_uses(
-        Trace(call, own, given, axes=axes), shapes[: len(paths)], shapes[len(paths) :]
-    )
+    found = find_uses(Trace(call, own, given, axes=axes), range(len(paths)))
     return dict(zip(paths, judge(found), strict=True))
 
 

@@ -1,6 +1,9 @@
 """One train step as a pure function, as one device sees it."""
 
-from collections.abc import Callable, Mapping
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +14,7 @@ from jax.sharding import PartitionSpec
 from nfopt.arrays import offload, shardings
 from nfopt.arrays.counts import LAST, increment
 from nfopt.arrays.dtypes import cast_like
-from nfopt.arrays.trees import RESERVED, Flat, PyTree, map_floats
+from nfopt.arrays.trees import RESERVED, Flat, PyTree, is_trainable, map_floats
 from nfopt.backend.branches import Gate, both, detach_unless, run_if_likely, select
 from nfopt.backend.norms import is_finite
 from nfopt.engine import layout_checks, packing, stack
@@ -24,8 +27,12 @@ from nfopt.optimizers.holder import engine_of
 from nfopt.plan.group import WrapperSpec
 from nfopt.plan.plan import Plan
 from nfopt.train import batches, meshes, scaling
-from nfopt.train.gradients import Arrays, Averager, Objective, Outcome
+from nfopt.train.averaging import Arrays, Averager, Outcome, Part
+from nfopt.train.batches import BatchAxes
+from nfopt.train.gradients import Gradients, Objective
 from nfopt.train.loss import Loss
+from nfopt.train.program import Arguments, Program
+from nfopt.train.reductions import Reductions
 from nfopt.train.shared import Shared
 from nfopt.train.state import TrainState
 from nfopt.wrappers.norms import all_finite, second_gradients
@@ -45,23 +52,32 @@ class PureStep:
     tables: frozenset[str]
     on_dense: str
     placement: Placement
+    batch_axes: BatchAxes
+    reduce: Mapping[str, str]
+    forms: list[str] = field(default_factory=list)  # for FSDP, that in which the loss last ran
     grad_specs: Mapping[str, PartitionSpec] = field(default_factory=dict)  # for FSDP, by path
 
     def run(
         self, state: TrainState, batch: PyTree, overrides: Any, shared: Shared
     ) -> tuple[TrainState, dict[str, jax.Array]]:
         engine = engine_of(self.opt)
-        outcome, weight = self._find_gradients(state, batch, overrides, offload.fetch(shared))
+        found = self._find_gradients(state, batch, overrides, offload.fetch(shared))
+        weight, old = found.weight, state.model_state
+        model_state = jax.tree.map(_cast_back, found.model_state, old)
 
-        fits = None if state.loss_scale is None else all_finite(outcome.grads)
-        params, opt_states = self._update(state, outcome.grads, weight, overrides, fits)
+        fits = None if state.loss_scale is None else all_finite(found.grads)
+        is_guarded = fits is not None or engine.plan.wrapper_with(lambda cls: cls.skips_non_finite)
+        stays_finite = _stays_finite(model_state, old) if is_guarded else None
+        gate = fits if stays_finite is None else both(fits, stays_finite)
+        params, opt_states = self._update(state, found.grads, weight, overrides, gate)
 
         before, after = state.opt_states[RESERVED], opt_states[RESERVED]
-        counts = both(fits, weight != 0)
-        for name in filter(None, (wrapper.cls.skip_count for wrapper in engine.plan.wrappers)):
-            counts &= after[name] == before[name]
-        model_state = map_floats(cast_like, outcome.model_state, state.model_state)
-        model_state = _choose(counts, model_state, state.model_state)
+        counts = both(gate, weight != 0) & _none_skipped(engine.plan.wrappers, before, after)
+        model_state, start = _choose(counts, model_state, old), state.window_model_state
+        if start is not None:
+            window, *inner = inside_window(engine.plan)
+            start = _choose(before[str(window.cls.window_count)] == 0, old, start)
+            model_state = _choose(_none_skipped(inner, before, after), model_state, start)
         averaged = state.ema_model_state
         if averaged is not None and (wrapper := model_state_averager(engine.plan)):
             arguments = engine.arguments(before["count"], overrides)
@@ -72,24 +88,24 @@ class PureStep:
             averaged = _choose(updated, moved, averaged)
 
         scale, own = state.loss_scale, {}
-        if scale is not None and fits is not None:
-            scale = scaling.adjusted(scale, fits, weight != 0)
-            # An overflow is routine, so the wrappers hear only of a loss that is not finite.
-            is_bad = ~fits & ~is_finite(outcome.metrics["loss"])
+        if gate is not None:
+            # An overflow is routine. The wrappers hear only of what no scale can cure.
+            overflows = False if fits is None else ~fits & is_finite(found.metrics["loss"])
             for wrapper in engine.plan.wrappers:
-                after = after | wrapper.as_given().on_loss_scale_skip(after, is_bad)
+                after = after | wrapper.as_given().on_skip_outside(after, ~(gate | overflows))
             opt_states = packing.with_shared(opt_states, after)
-            own["loss_scale"] = scale["scale"]
+            if scale is not None:
+                scale = scaling.adjusted(scale, overflows, gate & (weight != 0))
+                own["loss_scale"] = scale["scale"]
 
         if engine.plan.observer:
             own["batch_weight"] = weight
 
         # The rates that this step used, and the counters as it leaves them.
         own |= self.opt.metrics(opt_states, before["count"], overrides=overrides)
-        state = TrainState(
-            params, model_state, opt_states, state.rng, increment(state.step), averaged, scale
-        )
-        return state, own | outcome.metrics
+        step = increment(state.step)
+        state = TrainState(params, model_state, opt_states, state.rng, step, averaged, scale, start)
+        return state, own | found.metrics
 
     def _update(
         self, state: TrainState, grads: Arrays, weight: jax.Array, overrides: Any, gate: Gate
@@ -117,8 +133,7 @@ class PureStep:
 
     def _find_gradients(
         self, state: TrainState, batch: PyTree, overrides: Any, shared: Shared
-    ) -> tuple[Outcome, jax.Array]:
-        """The mean outcome over the whole batch, and the batch's weight."""
+    ) -> Gradients:
         placement, count = self.placement, {"count": state.opt_states[RESERVED]["count"]}
         common = (state._replace(opt_states={RESERVED: count}), overrides, shared)
         if not placement.is_on_mesh:
@@ -128,52 +143,91 @@ class PureStep:
             specs = {
                 p: jax.typeof(params[p]).sharding.spec for p in engine_of(self.opt).plan.trained
             }
-            types = Outcome._make((specs | dict.fromkeys(self.tables, whole), whole, whole)), whole
-            outcome, weight = meshes.over_whole_batch(
+            types = Gradients._make((specs | dict.fromkeys(self.tables, whole), *[whole] * 3))
+            self.forms[:], found = meshes.over_whole_batch(
                 placement, self._average, common, batch, types
             )
         else:
-            outcome, weight = meshes.over_slices(placement, self._average, common, batch)
+            found = meshes.over_slices(placement, self._average, common, batch)
         # Statistics of sharded activations come out sharded, however the old ones were.
-        model_state = jax.tree.map(shardings.typed_like, outcome.model_state, state.model_state)
-        return outcome._replace(model_state=model_state), weight
+        model_state = jax.tree.map(shardings.typed_like, found.model_state, state.model_state)
+        return found._replace(model_state=model_state)
 
-    def _average(self, common: PyTree, batch: PyTree) -> tuple[Outcome, jax.Array]:
-        (state, overrides, shared), placement = common, self.placement
-        key = jax.random.fold_in(state.rng, state.step)
-        parts = batches.split(batch, self.micro_batches, placement.axes if placement.fsdp else None)
-        average = Averager(parts, key, self.weight, placement.slice_axis)
-        return self._outcome(state, average, overrides, shared), average.weight
-
-    def _outcome(
-        self, state: TrainState, average: Averager, overrides: Any, shared: Shared
-    ) -> Outcome:
+    def _average(self, common: PyTree, batch: PyTree) -> Gradients:
         """The gradients to step with, and the metrics and model state at the params themselves."""
-        engine, tree = engine_of(self.opt), Flat.of(state.params)
-        trained = engine.plan.select("parameter", tree)
-        settings = (self.compute_dtype, self.tables, self.on_dense, self.grad_specs)
-        keywords = {**shared, "step": state.step} if self.loss.with_step else shared
-        scale = None if state.loss_scale is None else state.loss_scale["scale"]
-        objective = Objective(self.loss, tree, state.model_state, keywords, scale, *settings)
-        if layout_checks.inferred_paths(engine.plan):
-            layout_checks.check_against(engine.plan, objective.read(*average.first_part()))
-        perturbs = engine.plan.wrapper_with(lambda cls: cls.perturbs)
-        if perturbs is None:
-            return average(lambda key, batch: objective(trained, key, batch))
+        (state, overrides, shared), engine = common, engine_of(self.opt)
+        objective = self._objective(state, batch, shared)
+        trained = engine.plan.select("parameter", Flat.of(state.params))
+
+        def on_batch(at: Arrays) -> Outcome:
+            return objective.on_batch(functools.partial(objective.on_part, at))
 
         def perturbed(evaluate: Callable[[Arrays], Outcome]) -> Outcome:
             first, arguments = evaluate(trained), engine.arguments(None, overrides)
             inputs = Inputs(trained, state.opt_states, first.grads)
-            second = evaluate(engine.find_params(stack.find_nearby, [perturbs], inputs, arguments))
+            second = evaluate(engine.find_params(stack.find_nearby, perturbs, inputs, arguments))
             return first._replace(grads=second_gradients(first.grads, second.grads))
 
-        if self.share_perturbation:
-            return perturbed(lambda at: average(lambda key, batch: objective(at, key, batch)))
-        return average(lambda key, batch: perturbed(lambda at: objective(at, key, batch)))
+        def perturbed_part(part: Part) -> Outcome:
+            return perturbed(lambda at: objective.on_part(at, part))
+
+        perturbs = [wrapper for wrapper in engine.plan.wrappers if wrapper.cls.perturbs]
+        if perturbs and not self.share_perturbation:
+            return objective.finish(objective.on_batch(perturbed_part))
+        return objective.finish(perturbed(on_batch) if perturbs else on_batch(trained))
+
+    def _objective(self, state: TrainState, batch: PyTree, shared: Shared) -> Objective:
+        """The loss on this batch, once all that a trace of it can show has been checked."""
+        placement, plan, keywords = self.placement, engine_of(self.opt).plan, dict(shared)
+        parts = batches.split(batch, self.micro_batches, placement.axes if placement.fsdp else None)
+        averager = Averager(parts, jax.random.fold_in(state.rng, state.step), placement.slice_axis)
+        whole, (_, key, examples) = keywords.pop(batches.WHOLE, None), averager.first
+        keywords |= {"step": state.step} if self.loss.with_step else {}
+        like = Arguments(state.params, state.model_state, key, examples, whole, keywords)
+        program = Program(self.loss, self.batch_axes, self.compute_dtype, plan.trained, like)
+        program.refuse_keys_in_params()
+        if layout_checks.inferred_paths(plan):
+            layout_checks.check_against(plan, program.read())
+
+        def weigh(examples: PyTree) -> Any:
+            return self.weight and self.weight(self.batch_axes.put_together(examples, whole))
+
+        reductions = None
+        if averager.count > 1:
+            sizes = averager.count, self.micro_batches
+            reductions = Reductions(program, *sizes, self.reduce, self.weight is not None)
+        scale = None if state.loss_scale is None else state.loss_scale["scale"]
+        settings = self.weight and weigh, scale, self.tables, self.on_dense, self.grad_specs
+        return Objective(program, averager, reductions, *settings)
 
 
 def model_state_averager(plan: Plan) -> WrapperSpec | None:
     return plan.wrapper_with(lambda cls: cls.averages_model_state)
+
+
+def inside_window(plan: Plan) -> Sequence[WrapperSpec]:
+    """A wrapper that gathers calls, and those inside it, if one of them can drop its window."""
+    inner = list(itertools.dropwhile(lambda x: not x.cls.window_count, plan.wrappers))
+    return inner if any(wrapper.cls.skip_count for wrapper in inner) else ()
+
+
+def _none_skipped(wrappers: Sequence[WrapperSpec], before: States, after: States) -> Any:
+    names = filter(None, (wrapper.cls.skip_count for wrapper in wrappers))
+    return functools.reduce(operator.and_, (after[x] == before[x] for x in names), True)
+
+
+def _cast_back(new: jax.Array, old: jax.Array) -> jax.Array:
+    """A mean of integers is a float."""
+    if is_trainable(old):
+        return cast_like(new, old)
+    return jnp.round(new).astype(old.dtype) if is_trainable(new) else new
+
+
+def _stays_finite(new: PyTree, old: PyTree) -> jax.Array | None:
+    """`None` if a model state has no floats. A running minimum, say, may start as infinite."""
+    pairs = zip(jax.tree.leaves(new), jax.tree.leaves(old), strict=True)
+    each = [jnp.all(jnp.isfinite(a) | ~jnp.isfinite(b)) for a, b in pairs if is_trainable(b)]
+    return jnp.all(jnp.stack(each)) if each else None
 
 
 def _most_updates(spec: StateSpec, states: States) -> jax.Array:

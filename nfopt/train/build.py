@@ -1,6 +1,6 @@
 """`make_train_step`: checks its arguments, and picks the way to run."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any, Literal
 
@@ -15,7 +15,8 @@ from nfopt.errors import NfoptError
 from nfopt.hypers import Hyper
 from nfopt.optimizers.base import Optimizer
 from nfopt.optimizers.holder import engine_of
-from nfopt.train import scaling
+from nfopt.train import reductions, scaling
+from nfopt.train.batches import BatchAxes
 from nfopt.train.body import PureStep
 from nfopt.train.loss import Loss
 from nfopt.train.step import TrainStep
@@ -41,6 +42,8 @@ def make_train_step(
     offload: bool = False,
     loss_scale: bool | float = False,
     with_step: bool = False,
+    batch_axis: PyTree = 0,
+    reduce: Mapping[str, str] | None = None,
 ) -> TrainStep:
     """Makes a compiled step that donates its state: `state, metrics = step(state, batch)`.
 
@@ -57,18 +60,18 @@ def make_train_step(
     Args:
         loss_fn: A transformed Haiku function, or a function like its `apply`:
             `loss_fn(params, rng, batch) -> out`, or with a model state
-            `loss_fn(params, state, rng, batch) -> (out, state)`. `out` is the mean loss over the
-            batch, or `(loss, metrics)` with a dict of means. `hk.without_apply_rng` may drop `rng`.
+            `loss_fn(params, state, rng, batch) -> (out, state)`. `out` is the loss, or
+            `(loss, metrics)` with a dict of arrays. `hk.without_apply_rng` may drop `rng`.
         opt: Any optimizer, with any wrappers.
         devices: Local devices, or their number, to pmap over. `None` is jit on one device.
         mesh: A mesh to run on instead. The batch is split over its axis `axis_name`, with the
             results of pmap over that many devices. Params keep any sharding that they have on it.
         shard_states: On a mesh, splits the optimizer's buffers over that axis too (ZeRO-1).
         micro_batches: The number of slices that each device takes one after another.
-        weight: `weight(batch)` is what the loss is a mean over, such as a count of tokens. By
-            default, the number of examples.
-        compute_dtype: `jnp.bfloat16` casts the floating-point params and batch for the loss, so
-            keep masks as booleans. The stored params, gradients and model state keep their types.
+        weight: `weight(batch)` is what the loss is a mean over, such as a count of tokens. A split
+            batch needs it only if the loss has no single divisor. Accumulate weighs calls by it.
+        compute_dtype: `jnp.bfloat16` rounds the trained params, and what the model feeds to
+            its products. The stored params, gradients and model state keep their types.
             `jnp.float16` also needs `loss_scale`.
         share_perturbation: For SAM, perturb once, by the whole batch's gradient. By default each
             device and micro-batch perturbs by its own.
@@ -82,6 +85,11 @@ def make_train_step(
         loss_scale: Scales the loss dynamically, as PyTorch's GradScaler does, from this number or,
             if `True`, from 2^16. A step whose gradients overflow is skipped, and halves the scale.
         with_step: Passes the loss the keyword `step`, the number of calls before this one.
+        batch_axis: The axis of the examples. It may be a tree like the batch, with `None` for what
+            every part sees whole.
+        reduce: How the parts of a split batch make a result, where the step cannot tell or is to
+            be overruled. From `loss`, a metric's name or a glob on the model state's paths, to
+            `"mean"`, `"sum"`, `"max"`, `"min"`, `"join"` or `"first"`.
     """
     Hyper(kind="flag").check("with_step", with_step)
     loss = Loss.of(loss_fn, bool(with_step))
@@ -105,7 +113,12 @@ def make_train_step(
     trained_tables = frozenset(tables & plan.trained.keys())
     settings = (int(micro_batches), weight, compute_dtype, scale, share_perturbation)
     placement = _placement(devices, mesh, axis_name, bool(shard_states), bool(fsdp), bool(offload))
-    return TrainStep(PureStep(loss, opt, *settings, trained_tables, on_dense, placement))
+    splitting = (
+        placement,
+        BatchAxes(batch_axis),
+        reductions.checked({} if reduce is None else reduce),
+    )
+    return TrainStep(PureStep(loss, opt, *settings, trained_tables, on_dense, *splitting))
 
 
 def _placement(

@@ -1,191 +1,160 @@
-"""The loss and its gradients on one batch, averaged over micro-batches and devices."""
+"""The gradients, the metrics and the new model state for one batch, however it is split."""
 
 import functools
-import warnings
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from nfopt.arrays.dtypes import widen
 from nfopt.arrays.shardings import constrained
-from nfopt.arrays.sparse import PADDING, SparseGrad, is_sparse, psum
-from nfopt.arrays.trees import Flat, PyTree, is_trainable, map_floats
+from nfopt.arrays.sparse import is_sparse
+from nfopt.arrays.trees import Flat, PyTree
 from nfopt.autodiff import differentiate
 from nfopt.backend.memory_order import row_major
-from nfopt.errors import NfoptError, some
-from nfopt.plan.model import find_verdicts
-from nfopt.plan.roles import Verdict
+from nfopt.jaxprs.terms import Count
 from nfopt.train import batches, scaling
-from nfopt.train.loss import Loss
+from nfopt.train.averaging import Arrays, Averager, Outcome, Part
+from nfopt.train.program import Arguments, Program, is_key
+from nfopt.train.reductions import Reduction, Reductions
 
-Arrays = dict[str, Any]  # by path
 
+class Gradients(NamedTuple):
+    """The whole batch's. `weight` is its count of examples, or what the step's `weight` gives."""
 
-class Outcome(NamedTuple):
     grads: Arrays
     metrics: dict[str, jax.Array]  # with "loss"
     model_state: PyTree
+    weight: jax.Array
 
 
 @dataclass(frozen=True)
 class Objective:
-    """The user's loss as a function of the trained parameters alone."""
+    """The user's loss on one batch, as a function of the trained parameters alone.
 
-    loss: Loss
-    params: Flat
-    model_state: PyTree
-    keywords: Mapping[str, PyTree]
-    scale: jax.Array | None  # of the loss, for the backward pass alone
-    compute_dtype: Any
-    tables: Collection[str]  # the paths whose gradients are sparse
+    Attributes:
+        reductions: `None` if the batch is not split.
+        weight_fn: The step's `weight`, for a part's examples.
+        scale: That of the loss, for the backward pass alone.
+        tables: The paths whose gradients are sparse.
+        specs: For FSDP, how each gradient is to be sharded.
+    """
+
+    program: Program
+    averager: Averager
+    reductions: Reductions | None
+    weight_fn: Callable[[PyTree], Any] | None
+    scale: jax.Array | None
+    tables: Collection[str]
     on_dense: str
-    specs: Mapping[str, Any]  # for FSDP, how each gradient is to be sharded
+    specs: Mapping[str, Any]
 
-    def __call__(self, trained: Arrays, key: jax.Array, batch: PyTree) -> Outcome:
-        batch, keywords = self._cast((batch, self.keywords))
-        loss = functools.partial(self._loss, key=key, batch=batch, keywords=keywords)
-        (_, (metrics, model_state)), grads = differentiate(
-            loss, trained, self.tables, self.on_dense
-        )
+    def on_part(self, trained: Arrays, part: Part) -> Outcome:
+        loss = functools.partial(self._loss, part=part)
+        (_, results), grads = differentiate(loss, trained, self.tables, self.on_dense)
         for path in (path for path in grads if path in self.specs and not is_sparse(grads[path])):
             grads[path] = constrained(grads[path], self.specs[path])
         grads = grads if self.scale is None else scaling.unscaled(grads, self.scale)
-        return Outcome(row_major(grads), metrics, model_state)
+        return Outcome(row_major(grads), results)
 
-    def read(self, key: jax.Array, batch: PyTree) -> dict[str, Verdict]:
-        """How the loss uses each parameter."""
-        others = self.model_state, key, *self._cast((batch, self.keywords))
-        params = self._cast(self.params.rebuild({}))
-        return find_verdicts(lambda params, rest: self.loss(params, *rest), params, others)
+    def on_batch(self, evaluate: Callable[[Part], Outcome]) -> Outcome:
+        """The whole batch's outcome, from that of each part."""
+        each = self.reductions.each if self.reductions else [Reduction("mean", self._given)]
+        main = Reduction("mean") if each[0].way == "sum" else each[0]  # See `_loss`.
+        alike = (main, Reduction("first"))
+        apart = {
+            i: how for i, how in enumerate(each) if i and (how not in alike or self._is_odd(i, how))
+        }
+        outcome = self.averager(evaluate, self._shares(main.weight), apart)
+        for i, how in apart.items():
+            stack, offset = outcome.results[i], self._offset(i, how)
+            outcome.results[i] = self.averager.combine(stack, how, self._shares(how.weight), offset)
+        return outcome
 
-    def _cast(self, tree: PyTree) -> PyTree:
-        if self.compute_dtype is None:
-            return tree
-        return map_floats(lambda x: x.astype(self.compute_dtype), tree)
-
-    def _loss(
-        self, trained: Arrays, key: jax.Array, batch: PyTree, keywords: Any
-    ) -> tuple[jax.Array, Any]:
-        params = self._cast(self.params.rebuild(trained))
-        loss, *rest = self.loss(params, self.model_state, key, batch, keywords)
-        return loss if self.scale is None else loss * self.scale.astype(loss.dtype), rest
-
-
-class Averager:
-    """Takes weighted means over the parts of one batch: each device's micro-batches."""
-
-    def __init__(
-        self,
-        parts: PyTree,
-        key: jax.Array,
-        weight_fn: Callable[[PyTree], Any] | None,
-        axis_name: Any,
-    ) -> None:
-        self.parts, self.axis_name, micro_batches = parts, axis_name, batches.size_of(parts)
-        self.count = micro_batches * (1 if axis_name is None else jax.lax.axis_size(axis_name))
-        self.is_weighted = weight_fn is not None
-        # A part's key goes by its place in the whole batch, however that is spread over devices.
-        first = 0 if axis_name is None else jax.lax.axis_index(axis_name) * micro_batches
-        self.keys = jax.vmap(lambda i: jax.random.fold_in(key, first + i))(
-            jnp.arange(micro_batches)
+    def finish(self, outcome: Outcome) -> Gradients:
+        loss, metrics, model_state = self.program.results_from(
+            [outcome.results[i] for i in range(len(outcome.results))]
         )
-        weights = jax.vmap(weight_fn or batches.size_of)(self.parts)
-        if jnp.shape(weights) != (micro_batches,):
-            raise NfoptError(
-                "The weight function must return one number for a batch, such as mask.sum(); "
-                f"got shape {jnp.shape(weights)[1:]}."
+        metrics = jax.tree.map(widen, {"loss": loss, **metrics})
+        if self.weight_fn:
+            weight = self.averager.total(self._given_weights)
+        else:
+            weight = jnp.asarray(
+                self.averager.count * batches.size_of(self.averager.first.examples), float
             )
-        weights = jnp.asarray(weights, float)
-        self.weight = self.count * weights[0]
-        if self.is_weighted:
-            self.weight = self._sum_over_devices(jnp.sum(weights))
-        self.shares = weights / jnp.where(self.weight != 0, self.weight, 1)
+        return Gradients(outcome.grads, metrics, model_state, weight)
 
-    def first_part(self) -> tuple[jax.Array, PyTree]:
-        """Its key, and its examples."""
-        return jax.tree.map(lambda x: x[0], (self.keys, self.parts))
+    @property
+    def _given(self) -> str | None:
+        return "given" if self.weight_fn else None
 
-    def __call__(self, evaluate: Callable[[jax.Array, PyTree], Outcome]) -> Outcome:
-        """The mean of `evaluate(key, part)`. What is not a float comes from the first part."""
-        total = self._sum(evaluate)
-        self._check_metrics(total.metrics)
-        if self.is_weighted or self.count == 1:
-            return total
-        # Divided last, where XLA fuses it with the update. Before the sum, it is a pass of its own.
-        return map_floats(lambda x: x / self.count, total)
+    @functools.cached_property
+    def _given_weights(self) -> jax.Array:
+        assert self.weight_fn is not None
+        return self.averager.weigh(self.weight_fn)
 
-    def _check_metrics(self, metrics: PyTree) -> None:
-        size = jax.tree.leaves(self.parts)[0].shape[1]
-        by_example = [p for p, x in Flat.of(metrics).leaves.items() if np.shape(x)[:1] == (size,)]
-        if by_example and self.count > 1:
-            warnings.warn(
-                f"Metrics are averaged over the {self.count} parts of the batch, and "
-                f"{some(by_example)} is as long as a part, so its examples are mixed. Return a "
-                "mean over the examples, or work such values out apart from the train step.",
-                stacklevel=2,
-            )
+    def _is_odd(self, index: int, how: Reduction) -> bool:
+        """The loop averages floats, and takes the first of all else."""
+        is_float = jnp.issubdtype(
+            jax.tree.leaves(self.program.trace().shapes)[index].dtype, jnp.inexact
+        )
+        return is_float != (how.way == "mean")
 
-    def _sum(self, evaluate: Callable[[jax.Array, PyTree], Outcome]) -> Outcome:
-        inputs = (self.keys, self.parts, self.shares)
+    def _shares(self, weight: Count | str | None) -> jax.Array | None:
+        """Those of this device's parts in a mean. `None` is for equal ones."""
+        if weight is None:
+            return None
+        if isinstance(weight, str):
+            total = self.averager.total(self._given_weights)
+            return self._given_weights / jnp.where(total != 0, total, 1)
+        reductions: Any = self.reductions
+        weights = self.averager.map(
+            lambda part: reductions.weight(weight, self._arguments({}, part))
+        )
+        total = self.averager.total(weights)  # Over nothing, each part gives what the whole would.
+        return jnp.where(
+            total != 0, weights / jnp.where(total != 0, total, 1), 1 / self.averager.count
+        )
 
-        def weighted(part: Any) -> Outcome:
-            key, batch, share = part
-            outcome = evaluate(key, batch)
-            if self.is_weighted:
-                return jax.tree.map(lambda x: _times(x, share), outcome, is_leaf=is_sparse)
-            return map_floats(widen, outcome)
+    @functools.cached_property
+    def _rests(self) -> list[Any]:
+        assert self.reductions is not None
+        return self.reductions.rests(self._arguments({}, self.averager.first))
 
-        first = jax.tree.map(lambda x: x[0], inputs)
-        if len(self.shares) == 1:
-            return self._sum_over_devices(weighted(first))
+    def _offset(self, index: int, how: Reduction) -> Any:
+        if how.offset == "old":
+            old = jax.tree.leaves(self.program.like.model_state)
+            return old[index - len(jax.tree.leaves(self.program.trace().shapes))]
+        return self._rests[index] if how.offset else 0
 
-        # Under jit, the loss is traced once for both the shapes and the loop.
-        compute = jax.jit(lambda part: _sparse_apart(weighted(part)))
+    def _arguments(self, trained: Arrays, part: Part) -> Arguments:
+        like = self.program.like
+        leaves, structure = jax.tree.flatten(like.model_state)
+        for i in self.program.find_keys("model_state") if self.reductions else ():
+            leaves[i] = _own_keys(leaves[i], part.index)
+        return like._replace(
+            params=Flat.of(like.params).rebuild(trained),
+            model_state=jax.tree.unflatten(structure, leaves),
+            key=part.key,
+            examples=part.examples,
+        )
 
-        def add(total: Outcome, part: Any) -> tuple[Outcome, Arrays]:
-            dense, sparse = compute(part)
-            return jax.tree.map(_add_or_replace, total, dense), sparse
-
-        zeros = jax.tree.map(jnp.zeros_like, compute.eval_shape(first)[0])
-        total, stacked = jax.lax.scan(add, zeros, inputs, reverse=True)
-        joined = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), stacked)
-        return self._sum_over_devices(total._replace(grads={**total.grads, **joined}))
-
-    def _sum_over_devices(self, tree: PyTree) -> PyTree:
-        if self.axis_name is None:
-            return tree
-
-        def combine(leaf: Any) -> Any:
-            if is_sparse(leaf) or is_trainable(leaf):
-                return psum(leaf, self.axis_name)
-            if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
-                data = combine(jax.random.key_data(leaf))
-                return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
-            return jax.lax.all_gather(leaf, self.axis_name)[0]
-
-        return jax.tree.map(combine, tree, is_leaf=is_sparse)
+    def _loss(self, trained: Arrays, part: Part) -> tuple[jax.Array, Arrays]:
+        args = self._arguments(trained, part)
+        loss, *others = jax.tree.leaves(self.program(args))
+        if self.reductions and (how := self.reductions.each[0]).way == "sum":
+            # The mean of these is the sum over all examples, with one of whatever else is added.
+            rest = self.reductions.rests(args)[0] if how.offset else 0
+            loss = self.averager.count * (loss - rest) + rest
+        scaled = loss if self.scale is None else loss * self.scale.astype(loss.dtype)
+        return scaled, dict(enumerate([loss, *others]))
 
 
-def _sparse_apart(outcome: Outcome) -> tuple[Outcome, Arrays]:
-    """Sparse gradients are summed by joining them, so the loop stacks them."""
-    sparse = {path: grad for path, grad in outcome.grads.items() if is_sparse(grad)}
-    dense = {path: grad for path, grad in outcome.grads.items() if path not in sparse}
-    return outcome._replace(grads=dense), sparse
-
-
-def _times(leaf: Any, share: jax.Array) -> Any:
-    if is_sparse(leaf):
-        return SparseGrad(jnp.where(share != 0, leaf.indices, PADDING), _times(leaf.values, share))
-    if not is_trainable(leaf):
-        return leaf
-    leaf = widen(leaf)
-    # Selected, not multiplied by 0: the mean loss of a part that is all padding is NaN.
-    return jnp.where(share != 0, leaf * share.astype(leaf.dtype), 0)
-
-
-def _add_or_replace(total: jax.Array, leaf: jax.Array) -> jax.Array:
-    return total + leaf if is_trainable(leaf) else leaf
+def _own_keys(keys: jax.Array, index: jax.Array) -> jax.Array:
+    """Keys from a model state, for that part. The first keeps them, and its new state is kept."""
+    typed = keys if is_key(keys) else jax.random.wrap_key_data(keys)
+    folded = jax.vmap(jax.random.fold_in, (0, None))(typed.ravel(), index).reshape(typed.shape)
+    data = jnp.where(index == 0, jax.random.key_data(typed), jax.random.key_data(folded))
+    return jax.random.wrap_key_data(data, impl=jax.random.key_impl(keys)) if is_key(keys) else data

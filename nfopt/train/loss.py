@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,12 @@ import jax.numpy as jnp
 from nfopt.arrays.dtypes import cast_like, widen
 from nfopt.arrays.trees import PyTree, is_trainable
 from nfopt.errors import NfoptError
+
+
+class Results(NamedTuple):
+    loss: jax.Array
+    metrics: dict[str, PyTree]
+    model_state: PyTree
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,8 +50,7 @@ class Loss:
 
     def __call__(
         self, params: PyTree, model_state: PyTree, key: jax.Array, batch: PyTree, keywords: Any
-    ) -> tuple[jax.Array, dict[str, jax.Array], PyTree]:
-        """The loss, the metrics with `loss` among them, and the new model state."""
+    ) -> Results:
         state = {} if model_state is None else {"model_state": model_state}
         rng = {"rng": key} if self.takes_rng else {}
         out = self._apply({"params": params, **state, **rng, "batch": batch}, keywords)
@@ -55,12 +60,12 @@ class Loss:
         loss, metrics = out if isinstance(out, tuple) and len(out) == 2 else (out, {})
         if getattr(loss, "shape", None) != () or not isinstance(metrics, Mapping):
             raise NfoptError(
-                "loss_fn must return one number, the mean loss, or that and a dict of metrics; "
+                "loss_fn must return one number, the loss, or that and a dict of metrics; "
                 f"got {jax.tree.map(jnp.shape, out)} (as shapes)."
             )
         if "loss" in metrics:
             raise NfoptError("The train step reports 'loss' itself. Rename that metric.")
-        return widen(loss), jax.tree.map(_as_float, {"loss": loss, **metrics}), model_state
+        return Results(widen(loss), jax.tree.map(jnp.asarray, dict(metrics)), model_state)
 
     def _apply(self, arguments: Mapping[str, Any], keywords: Mapping[str, Any]) -> Any:
         try:
@@ -97,10 +102,6 @@ def _misfit(function: Any, count: int, keywords: Mapping[str, Any]) -> str | Non
     except ValueError:  # It has no signature.
         pass
     return None
-
-
-def _as_float(value: Any) -> jax.Array:
-    return widen(jnp.asarray(value))
 
 
 def _with_state(result: Any) -> tuple[Any, PyTree]:

@@ -16,6 +16,8 @@ from nfopt.errors import NfoptError
 
 Average = Callable[[PyTree, PyTree], PyTree]  # from what all slices share, and a batch
 
+AS_THEY_ARE, ON_AUTO_AXES = "as they are", "on Auto axes"  # how a loss takes its weights
+
 # JAX's ways of refusing a spec for the types of its axes. The group is the spec.
 _REFUSED_SPEC = (
     r"(?:Auto axes of the mesh\. Got spec=|or Manual\. Got PartitionSpec: |^pspec )(.*?)"
@@ -38,15 +40,15 @@ def over_slices(placement: Placement, average: Average, common: PyTree, batch: P
 
 def over_whole_batch(
     placement: Placement, average: Average, common: PyTree, batch: PyTree, result_specs: PyTree
-) -> PyTree:
-    """`average` as one program, in which XLA gathers each weight where it is used.
+) -> tuple[list[str], PyTree]:
+    """`average` as one program, in which XLA gathers each weight where it is used; and its form.
 
     On Explicit axes, JAX refuses products of split weights unless the model says how. So a model
     that does not say runs on Auto axes. One that needs Explicit axes, and still does not say, gets
     its weights whole.
     """
     if not (explicit := placement.devices.abstract_mesh.explicit_axes):
-        return average(common, batch)
+        return [AS_THEY_ARE], average(common, batch)
 
     def on_auto_axes(common: PyTree, batch: PyTree) -> PyTree:
         function = jax.sharding.auto_axes(average, axes=explicit, out_sharding=result_specs)
@@ -56,8 +58,21 @@ def over_whole_batch(
         return average(_all_gather(placement, common), batch)
 
     # Under jits of their own, so that one that fails leaves nothing in the program.
-    forms = map(jax.jit, (average, on_auto_axes, gathered))
-    return _first_that_fits([functools.partial(form, common, batch) for form in forms])
+    def run(name: str, form: Average) -> tuple[list[str], PyTree]:
+        return [name], jax.jit(form)(common, batch)
+
+    forms = {AS_THEY_ARE: average, ON_AUTO_AXES: on_auto_axes, "gathered": gathered}
+    return _first_that_fits([functools.partial(run, *form) for form in forms.items()])
+
+
+def for_the_loss(placement: Placement, forms: list[str], variables: PyTree) -> PyTree:
+    """Arrays of an FSDP state, as the loss takes them outside the step if it ran in that form."""
+    if not placement.devices.abstract_mesh.explicit_axes or forms == [AS_THEY_ARE]:
+        return variables
+    if forms != [ON_AUTO_AXES] or jax.sharding.get_abstract_mesh().explicit_axes:
+        return _all_gather(placement, variables)
+    mesh = shardings.with_auto_axes(placement.devices)
+    return jax.tree.map(lambda x: jax.device_put(x, x.sharding.update(mesh=mesh)), variables)
 
 
 def find_mesh_for(make: Callable[[jax.Array], PyTree], rng: Any, mesh: Mesh) -> tuple[Mesh, PyTree]:
@@ -90,7 +105,9 @@ def _first_that_fits(forms: list[Callable[[], Any]]) -> Any:
         except NfoptError:
             raise
         except Exception as error:  # JAX has several kinds for this.
-            if not re.search("(?i)shard|mesh|PartitionSpec", f"{type(error).__name__} {error}"):
+            if not re.search(
+                "(?i)shard|mesh|PartitionSpec|replicated", f"{type(error).__name__} {error}"
+            ):
                 raise
             errors.append(error)
     raise errors[0]

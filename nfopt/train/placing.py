@@ -34,6 +34,19 @@ def place(
     return state._replace(**jax.tree.map(shardings.put, fields, {n: places[n] for n in fields}))
 
 
+def leave_mesh(placement: Placement, state: TrainState) -> TrainState:
+    """For a step on one device, a state whose weights are not split over Explicit axes.
+
+    JAX refuses to multiply those, unless the model says how, under `jax.set_mesh`.
+    """
+    arrays = [x for x in jax.tree.leaves(state.params) if isinstance(x, jax.Array)]
+    is_split = any(shardings.is_explicit(x) and not x.is_fully_replicated for x in arrays)
+    if placement.mesh is not None or not is_split or not jax.sharding.get_abstract_mesh().empty:
+        return state
+    first = jax.sharding.make_single_device_sharding(jax.local_devices()[0])
+    return jax.tree.map(lambda x: shardings.put(x, first), state)
+
+
 def gather(placement: Placement, state: TrainState) -> TrainState:
     """An unpacked copy without a device axis."""
     state = devices.gather(state) if placement.is_pmap else _copy(state)

@@ -72,13 +72,13 @@ def unscaled(grads: dict[str, Any], scale: jax.Array) -> dict[str, Any]:
     return {path: scaled(grad, *factors) for path, grad in grads.items()}
 
 
-def adjusted(state: LossScale, fits: jax.Array, counts: jax.Array) -> LossScale:
-    """The state after a step whose gradients were finite if it `fits`. Only one that `counts`
-    brings the growth nearer."""
+def adjusted(state: LossScale, overflows: Any, is_good: jax.Array) -> LossScale:
+    """The state after a step. One that neither overflows nor is good changes nothing."""
     scale = state["scale"]
-    good_steps = jnp.where(fits, state["good_steps"] + counts.astype(jnp.int32), 0)
+    good_steps = jnp.where(overflows, 0, state["good_steps"] + is_good.astype(jnp.int32))
     is_due = good_steps >= _GROWTH_INTERVAL
     grown = jnp.where(is_due & is_finite(scale * 2), scale * 2, scale)
     # A scale of 0 could never grow again.
     shrunk = jnp.maximum(scale / 2, _LEAST)
-    return {"scale": jnp.where(fits, grown, shrunk), "good_steps": jnp.where(is_due, 0, good_steps)}
+    scale = jnp.where(overflows, shrunk, grown)
+    return {"scale": scale, "good_steps": jnp.where(is_due, 0, good_steps)}

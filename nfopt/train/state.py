@@ -21,6 +21,8 @@ class TrainState(NamedTuple):
         ema_model_state: With EMA, the moving average of `model_state`.
         loss_scale: With loss scaling, a dict: the next step's `scale`, and the count of
             `good_steps` towards its growth.
+        window_model_state: With a wrapper that skips inside Accumulate, the model state at the
+            start of the window, to go back to.
     """
 
     params: PyTree
@@ -30,3 +32,4 @@ class TrainState(NamedTuple):
     step: jax.Array
     ema_model_state: PyTree = None
     loss_scale: dict[str, jax.Array] | None = None
+    window_model_state: PyTree = None

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from nfopt.arrays import devices as device_axis
+from nfopt.arrays import devices as device_axis, shardings
 from nfopt.arrays.dtypes import cast_like, maths_dtype, widen
 from nfopt.arrays.trees import RESERVED, Flat, PyTree, is_array, map_floats
 from nfopt.compat.nfnets_dtypes import is_narrow
@@ -16,8 +16,8 @@ from nfopt.engine.state_spec import StateSpec
 from nfopt.errors import NfoptError, some
 from nfopt.optimizers import adopting
 from nfopt.optimizers.holder import engine_of
-from nfopt.train import batches, carrying, placing, scaling
-from nfopt.train.body import PureStep, model_state_averager
+from nfopt.train import batches, carrying, meshes, placing, scaling
+from nfopt.train.body import PureStep, inside_window, model_state_averager
 from nfopt.train.launch import Launcher
 from nfopt.train.shared import Mover, Shared, checked, explaining_aliases
 from nfopt.train.state import TrainState
@@ -74,7 +74,7 @@ class TrainStep:
         averaged = map_floats(widen, model_state) if model_state_averager(spec.plan) else None
         step = opt_states[RESERVED]["count"]
         state = TrainState(params, model_state, opt_states, rng, step, averaged)
-        return placing.place(placement, spec, self._with_scale(state), fresh)
+        return placing.place(placement, spec, self._completed(state), fresh)
 
     def _make_states(self, params: PyTree) -> States:
         places = placing.state_shardings(self._placement, self._spec, params)
@@ -106,7 +106,7 @@ class TrainStep:
         averaged = map_floats(widened, model_state) if model_state_averager(spec.plan) else None
         states = spec.tree
         state = TrainState(params, model_state, states, rng, states[RESERVED]["count"], averaged)
-        return placing.abstract(placement, spec, self._with_scale(state))
+        return placing.abstract(placement, spec, self._completed(state))
 
     def adopt(
         self, state: TrainState, *, reset: str | Sequence[str] | None = None, count: Any = None
@@ -127,7 +127,8 @@ class TrainStep:
             )
         _require_alive(state)
         placement, spec = self._placement, self._spec
-        state = carrying.without_axis(state, spec.plan.tree)
+        state = carrying.without_axis(state._replace(window_model_state=None), spec.plan.tree)
+        state = placing.leave_mesh(placement, state)
         self._check_variables(state.params, state.model_state)
         has_average = model_state_averager(spec.plan) is not None
         paths = Flat.of(state.model_state).leaves if state.model_state is not None else ()
@@ -138,11 +139,20 @@ class TrainStep:
             opt_states=adopting.adopted(spec, state.params, state.opt_states, options),
             ema_model_state=averaged,
         )
-        return placing.place(placement, spec, self._with_scale(state), ["opt_states"])
+        return placing.place(placement, spec, self._completed(state), ["opt_states"])
 
-    def _with_scale(self, state: TrainState) -> TrainState:
+    def _completed(self, state: TrainState) -> TrainState:
+        """With the optional fields that this step needs, and no others."""
         scale = scaling.starting_from(self._body.starting_scale, state.loss_scale)
-        return state._replace(loss_scale=scale)
+        return self._with_window(state._replace(loss_scale=scale), lambda x: x)
+
+    def _with_window(self, state: TrainState, copy: Callable[[Any], Any]) -> TrainState:
+        """A state from a run that kept no start of its window has what it has now."""
+        if not inside_window(self._spec.plan):
+            return state._replace(window_model_state=None)
+        if state.window_model_state is not None:
+            return state
+        return state._replace(window_model_state=jax.tree.map(copy, state.model_state))
 
     def _maker(self, params: Any, model_state: PyTree) -> Callable[[Any], Any] | None:
         """If `params` is a function of a key, one that returns `(params, model_state)`."""
@@ -191,7 +201,8 @@ class TrainStep:
 
         It gets the starting loss scale if it needs one, and loses one that the step does not use.
         """
-        return placing.place(self._placement, self._spec, self._with_scale(state))
+        state = placing.leave_mesh(self._placement, state)
+        return placing.place(self._placement, self._spec, self._completed(state))
 
     def gather(self, state: TrainState) -> TrainState:
         """An unpacked copy of `state` without a device axis, which later steps cannot delete."""
@@ -205,10 +216,10 @@ class TrainStep:
         model_state = state.model_state
         if state.ema_model_state is not None:
             model_state = map_floats(cast_like, state.ema_model_state, model_state)
-        variables = self.gather(
-            state._replace(params=params, model_state=model_state, opt_states={})
-        )
-        return variables.params, variables.model_state
+        variables = self.gather(TrainState(params, model_state, {}, state.rng, state.step))[:2]
+        if not self._placement.fsdp:
+            return variables
+        return meshes.for_the_loss(self._placement, self._body.forms, variables)
 
     def __call__(
         self,
@@ -226,10 +237,11 @@ class TrainStep:
         Args:
             overrides: As for `opt.step`.
             shared: Keywords for the loss: trees of arrays and numbers that every example sees, such
-                as a frozen model. They keep their sharding, get no gradient, are cast as the params
-                are, and are not donated. So none may be an array of `state`.
+                as a frozen model. They keep their sharding, get no gradient, and are not
+                donated. So none may be an array of `state`.
         """
-        shared = self._prepare(state, batch, overrides, shared, lower=False)
+        batch, shared = self._prepare(state, batch, overrides, shared, lower=False)
+        state = self._with_window(state, lambda x: shardings.put(x, None))
         state = state._replace(opt_states=self._spec.with_observed(state.opt_states))
         with explaining_aliases(shared):
             state, metrics = self._launcher.run(state, batch, overrides, shared)
@@ -251,25 +263,29 @@ class TrainStep:
         The state, the batch and `shared` may be shapes, as from `abstract`. For the memory that a
         step needs, call `.compile().memory_analysis()` on the result.
         """
-        shared = self._prepare(state, batch, overrides, shared, lower=True)
+        batch, shared = self._prepare(state, batch, overrides, shared, lower=True)
+        state = self._with_window(state, lambda x: x)
         return self._launcher.run(state, batch, overrides, shared, lower=True)
 
     def _prepare(
         self, state: TrainState, batch: PyTree, overrides: Any, shared: Any, lower: bool
-    ) -> Shared:
-        """Checks a call, and returns `shared` on the step's devices."""
+    ) -> tuple[PyTree, Shared]:
+        """Checks a call. Returns the examples, and all that every part sees, on the devices."""
         placement = self._placement
         if not isinstance(state, TrainState) or jnp.shape(state.step) != placement.lead:
             raise NfoptError(
                 "The state must come from this step's init or place, or its last call."
             )
         _require_alive(state)
+        batch, whole = self._body.batch_axes.take_apart(batch)
         batches.check_batch(batch, placement.local_slices, self._body.micro_batches)
         if overrides is not None:  # They are checked before they are traced.
             engine_of(self._body.opt).arguments(None, overrides)
         scaling.check_state(self._body.starting_scale, state.loss_scale)
         shared = checked(shared, state, self._body.loss.taken_keywords)
-        return shared and self._mover.moved(shared, placing.destination(placement, state), lower)
+        shared |= {} if whole is None else {batches.WHOLE: whole}
+        destination = shared and placing.destination(placement, state)
+        return batch, self._mover.moved(shared, destination, lower) if destination else {}
 
 
 def _require_alive(state: TrainState) -> None:

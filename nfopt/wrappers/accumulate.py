@@ -38,6 +38,7 @@ class Accumulate(Wrapper):
     order = 30
     buffers = ("mean_grad", "mean_weight")
     keywords = ("weight",)
+    window_count = "window_calls"
 
     @classmethod
     def check_call(cls, keywords: Mapping[str, Any], outer: Sequence[type[Wrapper]]) -> None:

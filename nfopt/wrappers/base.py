@@ -51,6 +51,8 @@ class Wrapper(abc.ABC):
             test for whether the update was made.
         skip_count: Its whole-tree count of the steps that it has skipped, which is a metric. A
             train step keeps the old model state on such a step.
+        skips_non_finite: Whether a train step also skips if the model state stops being finite.
+        window_count: Its whole-tree count of the calls that it has gathered for the next update.
         clips: Whether it scales the gradients down, and says so in `data.clipping`.
         writes_weights: Whether it changes the params after their update.
         perturbs: Whether it wants the gradients at a `nearby` point. It then runs outermost, and
@@ -69,6 +71,8 @@ class Wrapper(abc.ABC):
     per_group: ClassVar[bool] = False
     follows_updates: ClassVar[bool] = False
     skip_count: ClassVar[str | None] = None
+    skips_non_finite: ClassVar[bool] = False
+    window_count: ClassVar[str | None] = None
     clips: ClassVar[bool] = False
     writes_weights: ClassVar[bool] = False
     perturbs: ClassVar[bool] = False
@@ -96,8 +100,8 @@ class Wrapper(abc.ABC):
         """Its scalars for `opt.metrics`, from the whole-tree values."""
         return {self.skip_count: shared[self.skip_count]} if self.skip_count else {}
 
-    def on_loss_scale_skip(self, shared: ParamState, is_non_finite: jax.Array) -> ParamState:
-        """Its new whole-tree values, where loss scaling has kept a step from it for its loss."""
+    def on_skip_outside(self, shared: ParamState, is_non_finite: jax.Array) -> ParamState:
+        """Its new whole-tree values, after a train step has skipped for its loss or its state."""
         return {}
 
 

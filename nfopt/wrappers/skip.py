@@ -25,6 +25,7 @@ class SkipNonFinite(Wrapper):
     key = "skip_nonfinite"
     order = 20
     skip_count = "skipped_steps"
+    skips_non_finite = True
 
     def init_shared(self) -> ParamState:
         return {"skipped_steps": jnp.zeros((), jnp.int32)}
@@ -36,7 +37,7 @@ class SkipNonFinite(Wrapper):
         skipped = increment(data.shared["skipped_steps"], skips)
         return update_when(finite, inner, data).with_shared(skipped_steps=skipped)
 
-    def on_loss_scale_skip(self, shared: ParamState, is_non_finite: jax.Array) -> ParamState:
+    def on_skip_outside(self, shared: ParamState, is_non_finite: jax.Array) -> ParamState:
         return {
             "skipped_steps": increment(shared["skipped_steps"], is_non_finite.astype(jnp.int32))
         }

@@ -96,20 +96,20 @@ def test_an_array_is_moved_once_and_its_copy_goes_with_it():
     assert copy() is None
 
 
-def test_floats_are_cast_like_the_params():
+def test_floats_that_feed_a_product_are_cast_like_the_params():
     seen = {}
 
     def loss(params, rng, batch, **keywords):
         seen.update(jax.tree.map(lambda x: x.dtype.name, keywords))
-        return params
+        return params * jnp.sum(keywords["base"][0][0].T @ keywords["base"][0][0])
 
     params = np.float32(1)
     opt = nfopt.SGD(params, 0.1)
     step = nfopt.make_train_step(loss, opt, compute_dtype=jnp.bfloat16, with_step=True)
-    shared = {"base": [BASE, None], "mix": 0.5, "layer": 3, "on": True, "key": RNG}
+    shared = {"base": [[BASE[0]], None], "mix": 0.5, "layer": 3, "on": True, "key": RNG}
     step.lower(step.abstract(params), BATCH, shared=shared)
     assert seen == {
-        **{"base": ["bfloat16", None], "mix": "bfloat16", "layer": "int32", "on": "bool"},
+        **{"base": [["bfloat16"], None], "mix": "float32", "layer": "int32", "on": "bool"},
         **{"key": "key<fry>", "step": "int32"},
     }
 

@@ -37,8 +37,10 @@ def at(step, state, scale, good_steps):
 @jax.jit
 @jax.grad
 def scaled_gradient(params, batch, scale):
-    params, batch = jax.tree.map(lambda x: x.astype(jnp.float16), (params, batch))
-    return mlp.apply(params, None, batch)[0].astype(jnp.float32) * scale
+    """What has a product after it is in float16."""
+    half, x = jax.tree.map(lambda x: x.astype(jnp.float16), (params, batch["x"]))
+    half["head"]["b"] = params["head"]["b"]
+    return mlp.apply(half, None, batch | {"x": x})[0] * scale
 
 
 def test_it_follows_gradscaler():
@@ -48,7 +50,7 @@ def test_it_follows_gradscaler():
         if call == 6:
             state = at(step, state, scale, tracker := 1998)
         batch = make_batch(call)
-        batch["y"] *= 30 if call == 10 else 1
+        batch["y"] *= 30 if call in (0, 10) else 1
         grads = host(scaled_gradient(params, batch, scale))
         if all(np.isfinite(x).all() for x in jax.tree.leaves(grads)):
             params, tracker = moved(params, grads, -0.1 / scale), tracker + 1
@@ -94,7 +96,7 @@ def test_an_overflow_changes_only_the_scale_and_a_bad_loss_counts_as_a_skip():
     for name, where, value, scale, good_steps, skipped in [
         ("mask", slice(None), 0, 2**12, 1, 0),
         ("y", -1, 200, 2**11, 0, 0),  # Only the last device overflows.
-        ("y", -1, np.nan, 2**10, 0, 1),
+        ("y", -1, np.nan, 2**11, 0, 1),
     ]:
         batch = make_batch(1)
         batch[name][where] = value
@@ -107,7 +109,7 @@ def test_an_overflow_changes_only_the_scale_and_a_bad_loss_counts_as_a_skip():
     assert_replicas_agree(state)
 
 
-def test_wrappers_see_unscaled_gradients_and_an_overflow_leaves_their_window_alone():
+def test_wrappers_see_unscaled_gradients_and_a_bad_batch_leaves_their_window_alone():
     """In float32, so that only the bad batch tells the two runs apart."""
     opt, bad = sgd(mlp, sam={"rho": 0.1}, accumulate=2, clip_norm=2.0), make_batch(9)
     bad["y"][0] = 1e37
@@ -117,7 +119,7 @@ def test_wrappers_see_unscaled_gradients_and_an_overflow_leaves_their_window_alo
         expected, _ = plain(expected, make_batch(call))
         state, _ = step(state, make_batch(call))
         state, metrics = step(state, bad)
-    assert metrics["loss_scale"] == 2**12
+    assert metrics["loss_scale"] == 2**16  # That batch's loss is not finite.
     assert_close(
         host((state.params, state.opt_states)), host((expected.params, expected.opt_states))
     )

@@ -168,7 +168,7 @@ def test_a_run_traces_and_compiles_once(devices, micro_batches):
             state, _ = step(state, make_batch(call), overrides={"lr": 0.1 / call})
     assert first
     assert not later
-    assert len(traces) == 1
+    assert len(traces) == 2  # for a part, and for the whole batch
 
 
 @pytest.mark.parametrize(("devices", "micro_batches"), [(None, 4), (2, 2)])
@@ -194,7 +194,7 @@ def test_bfloat16_compute_keeps_float32_params_and_state():
     batch = {**make_batch(0), "ids": np.arange(16, dtype=np.int32)}
     step = nfopt.make_train_step(loss_fn, sgd(noisy, lr=1e-3), compute_dtype=jnp.bfloat16)
     state, metrics = step(step.init(RNG, params, model_state), batch)
-    assert seen == [(jnp.bfloat16, jnp.bfloat16, jnp.int32)]
+    assert set(seen) == {tuple(map(jnp.dtype, (jnp.bfloat16, jnp.bfloat16, jnp.int32)))}
     assert metrics["loss"].dtype == jnp.float32
     types = [jax.tree.map(lambda x: x.dtype, tree) for tree in (state[:2], (params, model_state))]
     assert types[0] == types[1]
