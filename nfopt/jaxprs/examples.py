@@ -98,6 +98,8 @@ class _Follower(Flow[Value]):
         results = self._compared(results, equation.outvars, twin.outvars)
         if call and call.kind in ("jit", "remat"):
             return results
+        if _keeps_values(equation):
+            return [results[0]._replace(number=inputs[0].number)]
         settings = (item for item in equation.params.items() if not item[0].startswith("update_"))
         key = None if call else (equation.primitive, *settings, *(x.number for x in inputs))
         number = self.number(key)
@@ -173,6 +175,11 @@ class _Follower(Flow[Value]):
             through = f"{name} at {source_of(equation)}"
         if is_collective := name.startswith(_COLLECTIVES) and Source.BATCH in sources:
             sources |= Source.COLLECTIVE
+        is_of_data = (
+            name == "div" and inputs[1].sources & (Source.BATCH | Source.GRADIENT) == Source.BATCH
+        )
+        if is_of_data and equation.invars[1].aval.size == 1:
+            sources |= Source.RATIO
         fill, count = inputs[0].fill if name in MOVES else None, values.same_count(name, inputs)
 
         def result(var: Any, twin: Any) -> Value:
@@ -203,6 +210,13 @@ class _Follower(Flow[Value]):
         return algebra.added([start, algebra.summed(functools.reduce(algebra.multiplied, factors))])
 
 
+def _keeps_values(equation: Equation) -> bool:
+    """Whether it is a cast to floats, or of booleans. A mask is the same in any dtype."""
+    if equation.primitive.name != "convert_element_type":
+        return False
+    return equation.invars[0].aval.dtype == bool or equation.outvars[0].aval.dtype.kind not in "biu"
+
+
 def _counted(value: Value, number: int, count: Count | None, place: Place, index: int) -> Value:
     """Notes a new count. One that has a derivative makes a ratio that is no weighted mean."""
     term = algebra.single(value.terms)
@@ -214,7 +228,8 @@ def _counted(value: Value, number: int, count: Count | None, place: Place, index
 
 def _addends(body: Jaxpr, argument: int, result: int) -> dict[int, int]:
     """By equation, the operands that a scan's body adds to a carry, if that is all it does."""
-    carry, found = body.invars[argument], {}
+    carry = body.invars[argument]
+    found: dict[int, int] = {}
     for index, equation in enumerate(body.eqns):
         if not any(var is carry for var in equation.invars):
             continue

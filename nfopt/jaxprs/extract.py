@@ -10,31 +10,29 @@ from nfopt.jaxprs.trace import Trace
 from nfopt.jaxprs.walk import Call, Equation, Place
 
 
-def value_at(
-    trace: Trace, feeding: Collection[Place], place: Place, index: int, args: Sequence[Any]
-) -> Any:
+def value_at(trace: Trace, plain: Widener, place: Place, index: int, args: Sequence[Any]) -> Any:
     """That result of the equation at `place`. It is `None` in a loop or a branch.
 
     Arguments may be `None`, and then nothing that needs them is computed.
     """
-    tap = _Tap(feeding, place)
+    tap = _Tap(plain, place)
     trace.walk(tap, args)
     return tap.found and tap.found[index]
 
 
 def without_sums(
     trace: Trace,
-    feeding: Collection[Place],
+    plain: Widener,
     summands: Mapping[Place, Collection[int]],
     args: Sequence[Any],
 ) -> list[Any]:
     """The results, with zeros in place of those operands of the equations at those places."""
-    return trace.walk(_Zeroing(feeding, summands), args)
+    return trace.walk(_Zeroing(plain, summands), args)
 
 
 class _Tap(Widener):
-    def __init__(self, feeding: Collection[Place], wanted: Place) -> None:
-        super().__init__(feeding)
+    def __init__(self, plain: Widener, wanted: Place) -> None:
+        super().__init__(plain.feeding, plain.exact)
         self.wanted, self.found = wanted, None
 
     def enters(self, call: Call, inputs: list[Any]) -> bool:
@@ -52,10 +50,8 @@ class _Tap(Widener):
 
 
 class _Zeroing(Widener):
-    def __init__(
-        self, feeding: Collection[Place], summands: Mapping[Place, Collection[int]]
-    ) -> None:
-        super().__init__(feeding)
+    def __init__(self, plain: Widener, summands: Mapping[Place, Collection[int]]) -> None:
+        super().__init__(plain.feeding, plain.exact)
         self.summands, self.calls = summands, prefixes(summands)
 
     def enters(self, call: Call, inputs: list[Any]) -> bool:

@@ -8,10 +8,11 @@ or meets a rounded array on its way to one.
 import functools
 import math
 import operator
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 
 from nfopt.jaxprs import axes
 from nfopt.jaxprs.evaluate import Evaluator, as_declared, differs
@@ -19,7 +20,7 @@ from nfopt.jaxprs.trace import Trace
 from nfopt.jaxprs.walk import Call, Equation, Flow, Place, apply
 
 _DTYPES = ("new_dtype", "dtype", "preferred_element_type")  # the params that name a result's
-_PRODUCTS = ("conv_general_dilated", "dot_general", "ragged_dot_general")
+_PRODUCTS = ("conv_general_dilated", "ragged_dot_general")
 
 
 class Feeding(NamedTuple):
@@ -37,13 +38,54 @@ def find_feeding(trace: Trace) -> Feeding:
     return Feeding([bool(flow.fed >> i & 1) for i in range(count)], places)
 
 
-def _is_product(equation: Equation) -> bool:
-    """An outer product is none. A kernel of the user's own is taken for one."""
+def _is_product(equation: Equation, least: int = 2) -> bool:
+    """Whether it has a matrix, and sums over `least` values. A user's own kernel may have."""
     name = equation.primitive.name
     if name != "dot_general":
-        return name in _PRODUCTS or name in ("pallas_call", "ffi_call", "while")
-    shape = equation.invars[0].aval.shape
-    return math.prod(shape[axis] for axis in axes.product_axes(equation)[0].summed) > 1
+        return name in (*_PRODUCTS, "pallas_call", "ffi_call", "while")
+    (left, _), (shape, _) = axes.product_axes(equation), axes.shapes_of(equation.invars)
+    is_inner = equation.outvars[0].aval.ndim == len(left.batched)  # as in a weighted sum of losses
+    return bool(left.summed) and not is_inner and math.prod(shape[i] for i in left.summed) >= least
+
+
+def find_exact_numbers(rounded: Trace, exact: Trace, dtype: Any) -> dict[tuple[Place, int], float]:
+    """By equation and operand, the numbers in a model's code, from its trace in float32.
+
+    Those that are the same in that dtype, and go into the same primitive, are paired in order.
+    """
+    ours, theirs = (_Numbers(dtype).of(trace) for trace in (rounded, exact))
+    found: dict[tuple[Place, int], float] = {}
+    for key, sites in ours.items():
+        numbers = list(theirs.get(key, {}).values())
+        if len(set(numbers)) == 1:
+            found |= dict.fromkeys(sites, numbers[0])
+        elif len(numbers) == len(sites):
+            found |= zip(sites, numbers, strict=True)
+    return found
+
+
+class _Numbers(Flow[None]):
+    def __init__(self, dtype: Any) -> None:
+        self.dtype = dtype
+        self.found: dict[tuple[str, float], dict[tuple[Place, int], float]] = {}
+
+    def of(self, trace: Trace) -> dict[tuple[str, float], dict[tuple[Place, int], float]]:
+        trace.walk(self, [None] * len(trace.types))
+        return self.found
+
+    def constant(self, array: Any) -> None:
+        return None
+
+    def join(self, one: None, other: None) -> None:
+        return None
+
+    def primitive(self, equation: Equation, inputs: list[None]) -> list[None]:
+        for i, var in enumerate(equation.invars):
+            if _is_float(var) and hasattr(var, "val") and var.aval.ndim == 0:
+                with np.errstate(over="ignore"):
+                    key = equation.primitive.name, float(np.asarray(var.val).astype(self.dtype))
+                self.found.setdefault(key, {})[self.place, i] = float(var.val)
+        return [None] * len(equation.outvars)
 
 
 class _Upstream(Flow[int]):
@@ -62,16 +104,9 @@ class _Upstream(Flow[int]):
     def primitive(self, equation: Equation, inputs: list[int]) -> list[int]:
         own = self.bits.setdefault(self.place, 1 << (self.first + len(self.bits)))
         sources = functools.reduce(operator.or_, inputs, own)
-        if _is_product(equation) or (
-            equation.primitive.name in _PRODUCTS and _has_matrix(equation)
-        ):
+        if _is_product(equation, least=1):
             self.fed |= sources
         return [sources if _is_float(var) else 0 for var in equation.outvars]
-
-
-def _has_matrix(equation: Equation) -> bool:
-    """Whether a product sums over an axis at all, if only one of length 1."""
-    return bool(axes.product_axes(equation)[0].summed)
 
 
 def _is_float(variable: Any) -> bool:
@@ -84,10 +119,17 @@ def _is_narrow(variable: Any) -> bool:
 
 
 class Widener(Evaluator):
-    """`feeding` has the places of the equations whose results go on to a product."""
+    """Evaluates a trace on arguments of which some are wide.
 
-    def __init__(self, feeding: Collection[Place] = ()) -> None:
-        self.feeding = feeding
+    Args:
+        feeding: The places of the equations whose results go on to a product.
+        exact: Gives `find_exact_numbers`, if they are needed.
+    """
+
+    def __init__(
+        self, feeding: Collection[Place], exact: Callable[[], Mapping[Any, float]]
+    ) -> None:
+        self.feeding, self.exact = feeding, exact
 
     def enters(self, call: Call, inputs: list[Any]) -> bool:
         return any(map(differs, inputs, call.equation.invars))
@@ -95,8 +137,13 @@ class Widener(Evaluator):
     def primitive(self, equation: Equation, inputs: list[Any]) -> list[Any]:
         if not self._stays_wide(equation, inputs):
             return apply(equation, as_declared(inputs, equation.invars))
-        pairs = zip(inputs, equation.invars, strict=True)
-        wide = [jnp.asarray(x).astype(jnp.float32) if _is_narrow(var) else x for x, var in pairs]
+        wide, has_data = list(inputs), any(map(_is_array, equation.invars))
+        for i, var in enumerate(equation.invars):
+            if _is_narrow(var):
+                number = (
+                    self.exact().get((self.place, i)) if has_data and hasattr(var, "val") else None
+                )
+                wide[i] = jnp.asarray(inputs[i] if number is None else number).astype(jnp.float32)
         params = dict(equation.params)
         for name in (
             name for name in _DTYPES if name in params and _is_narrow(equation.outvars[0])

@@ -27,6 +27,7 @@ class Source(enum.IntFlag):
     GRADIENT = enum.auto()  # the params, in a way that has a derivative
     KEY = enum.auto()
     COLLECTIVE = enum.auto()
+    RATIO = enum.auto()  # a division by one number of the batch's
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Count:
         number: The same for all that are computed in the same way.
         place, index: The equation that makes it, and which of its results it is.
         power: That of the batch's size, by which it has been multiplied.
+        least: What it is kept above, or `None` once it has been scaled.
     """
 
     number: int
@@ -44,6 +46,7 @@ class Count:
     index: int = field(compare=False)
     sources: Source = field(compare=False)
     power: int = field(compare=False)
+    least: float | None = field(default=0, compare=False)
 
 
 class Term(NamedTuple):
@@ -57,6 +60,7 @@ class Term(NamedTuple):
 Terms = frozenset[Term]  # A value is their sum, so 0 has none.
 PLAIN, SIZE, UNKNOWN = Term(Over.NOTHING), Term(Over.NOTHING, 1), Term(Over.OTHER)
 TOTAL, MEAN = Term(Over.SUM), Term(Over.SUM, -1)
+GROWING = Term(Over.OTHER, 1)  # a function of a sum
 ZERO: Terms = frozenset()
 CONSTANT: Terms = frozenset({PLAIN})
 _MOST_POWER = 2  # so that a loop comes to rest
@@ -71,11 +75,13 @@ def is_constant(terms: Terms) -> bool:
 
 
 def obscured(terms: Iterable[Term]) -> Terms:
-    """After a function that is not linear. Only the divisors are still known."""
+    """After a function that is not linear. Only the divisors are known, and what still grows."""
     terms = frozenset(terms)
     if is_constant(terms):
         return CONSTANT
-    return frozenset(Term(Over.OTHER, 0, x.divisor) for x in terms if x != PLAIN)
+    return frozenset(
+        Term(Over.OTHER, int(x in (TOTAL, GROWING)), x.divisor) for x in terms - CONSTANT
+    )
 
 
 def added(operands: Iterable[Terms]) -> Terms:
@@ -95,6 +101,8 @@ def summed(terms: Terms) -> Terms:
 
 def multiplied(ours: Terms, theirs: Terms) -> Terms:
     def product(a: Term, b: Term) -> Term:
+        if {a, b} == {GROWING, PLAIN}:
+            return GROWING
         over, power = b.over if a.over is Over.NOTHING else a.over, a.power + b.power
         is_linear = Over.NOTHING in (a.over, b.over) and not (a.divisor and b.divisor)
         is_known = is_linear and over in (Over.NOTHING, Over.SUM) and abs(power) <= _MOST_POWER

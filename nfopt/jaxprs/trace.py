@@ -104,6 +104,8 @@ class _Sources(Flow[int]):
         return one | other
 
     def call(self, call: Call, inputs: list[int]) -> list[int]:
+        if call.equation.primitive.name in self.watched:
+            self.primitive(call.equation, inputs)
         choice = inputs[0] if call.kind == "cond" else 0
         return [sources | choice for sources in super().call(call, inputs)]
 

@@ -15,7 +15,7 @@ _MOVES = """
 """
 MOVES = frozenset(_MOVES.split())  # Each element of a result is one of the first operand's.
 EXTREMES = {"max": Over.MAX, "or": Over.MAX, "min": Over.MIN, "and": Over.MIN}
-_JOINS = {"concatenate": None, "stack": None, "pad": None, "dynamic_update_slice": 2}  # operands
+_JOINS = ("concatenate", "stack", "pad", "dynamic_update_slice", "scatter", "scatter-add")
 _RISING = ("sqrt", "exp", "exp2", "log", "log1p", "tanh", "logistic", "ceil", "floor", "round")
 _LARGEST_GUARD = 1e-3  # of what is added to a count so that it is not 0
 
@@ -55,22 +55,22 @@ def _linear(name: str, inputs: list[Value]) -> Terms | None:
     terms = [x.terms for x in inputs]
     if name in MOVES:
         return terms[0]
+    cases = [x for x in inputs[1:] if x.fill is None or not math.isnan(x.fill)]
+    if name == "select_n" and len(cases) == 1:  # as at the end of nanmax
+        return cases[0].terms
     if any(map(algebra.extreme, terms)):
         return None
     if name in ("neg", "reduce_sum", "cumsum"):
         return terms[0]
     if name in ("add", "add_any", "sub") or name in _JOINS:
-        return algebra.added(terms[: _JOINS.get(name)])
+        return algebra.added(terms)
     if name in ("mul", "dot_general"):
         return algebra.multiplied(*terms)
     if name == "div":
         return algebra.multiplied(terms[0], _inverted(inputs[1]))
     if name in ("gather", "dynamic_slice") and all(map(algebra.is_constant, terms[1:])):
         return terms[0]
-    if name == "scatter-add" and algebra.is_constant(terms[1]):
-        return algebra.added(terms[::2])
     if name == "select_n":  # A choice that goes by the batch may keep a ratio from 0 / 0.
-        cases = [x for x in inputs[1:] if x.fill is None or not math.isnan(x.fill)]
         found = ZERO.union(*(x.terms for x in cases))
         is_guard = bool(found) and all(x.divisor for x in found)
         return found if is_guard or algebra.is_constant(terms[0]) else None
@@ -89,7 +89,7 @@ def _inverted(value: Value) -> Terms:
     )
     if is_of_data and not algebra.is_constant(value.terms):
         return only(Term(Over.OTHER, 0, Count(value.number, (), 0, value.sources, 0)))
-    return algebra.obscured(value.terms)
+    return frozenset(x._replace(power=0) for x in algebra.obscured(value.terms))
 
 
 def _monotone(name: str, inputs: list[Value]) -> Terms | None:
@@ -99,14 +99,14 @@ def _monotone(name: str, inputs: list[Value]) -> Terms | None:
     if len(kinds) != 1 or (over := kinds.pop()) is None:
         return None
     same, opposite = only(Term(over)), only(Term(Over.MIN if over is Over.MAX else Over.MAX))
-    if EXTREMES.get(name.removeprefix("reduce_")) is over or name in _JOINS:
+    if EXTREMES.get(name.removeprefix("reduce_")) is over or name in _JOINS[:-1]:
         return same
     if len(varying) > 1:
         return None
     is_first, fills = varying[0] is inputs[0], [x.fill for x in inputs if x.fill is not None]
     if name in (*_RISING, "add", "max", "min") or (name == "sub" and is_first):
         return same
-    if name in ("neg", "sub"):
+    if name in ("neg", "not", "sub"):
         return opposite
     if fills and (name == "mul" or (name == "div" and is_first)):
         return same if fills[0] > 0 else opposite
@@ -123,11 +123,12 @@ def same_count(name: str, inputs: list[Value]) -> Count | None:
         factor = algebra.single(others[0].terms)
         if factor is None or factor.over is not Over.NOTHING or factor.divisor:
             return None
-        return replace(
-            counts[0], power=counts[0].power + factor.power * (1 if name == "mul" else -1)
-        )
+        power = counts[0].power + (factor.power if name == "mul" else -factor.power)
+        return replace(counts[0], power=power, least=None)
     most = {"max": 1, "select_n": 1, "add": _LARGEST_GUARD}.get(name)
     is_guard = most and all(x.fill is not None and 0 <= x.fill <= most for x in others)
+    if is_guard and name == "max" and counts[0].least is not None:
+        return replace(counts[0], least=max(counts[0].least, others[0].fill or 0))
     return counts[0] if name in MOVES or is_guard else None
 
 

@@ -113,10 +113,12 @@ class Objective:
         weights = self.averager.map(
             lambda part: reductions.weight(weight, self._arguments({}, part))
         )
-        total = self.averager.total(weights)  # Over nothing, each part gives what the whole would.
-        return jnp.where(
-            total != 0, weights / jnp.where(total != 0, total, 1), 1 / self.averager.count
-        )
+        total, least = self.averager.total(weights), weight.least or 0
+        # A part that has less than `least` has divided by that.
+        shares = jnp.where(weights != 0, jnp.maximum(weights, least), 0) if least else weights
+        shares /= jnp.where(total != 0, jnp.maximum(total, least) if least else total, 1)
+        # Over nothing, each part gives what the whole would.
+        return jnp.where(total != 0, shares, 1 / self.averager.count)
 
     @functools.cached_property
     def _rests(self) -> list[Any]:

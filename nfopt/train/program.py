@@ -1,7 +1,7 @@
 """The loss on one part of a batch, in its compute dtype, and what a trace of it shows."""
 
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -9,13 +9,12 @@ import jax.numpy as jnp
 
 from nfopt.arrays.trees import Flat, PyTree
 from nfopt.errors import NfoptError, some
-from nfopt.jaxprs.precision import Widener, find_feeding
+from nfopt.jaxprs.precision import Widener, find_exact_numbers, find_feeding
 from nfopt.jaxprs.terms import Source
 from nfopt.jaxprs.trace import Trace
 from nfopt.jaxprs.uses import find_uses
-from nfopt.jaxprs.walk import Place
 from nfopt.plan.roles import Verdict, judge
-from nfopt.train.batches import BatchAxes
+from nfopt.train.batches import BatchAxes, size_of
 from nfopt.train.loss import Loss, Results
 
 
@@ -42,6 +41,7 @@ class Program:
 
     Attributes:
         types: Those of the arguments' leaves, as the loss sees them.
+        size: The number of examples in a part.
         wide: The numbers of the leaves that are passed in their own dtype, and not in that type's.
     """
 
@@ -53,7 +53,8 @@ class Program:
         self.trained = {i for i, path in enumerate(self.paths) if path in trained}
         leaves, self.structure = jax.tree.flatten(like)
         self.fields = [name for name, x in like._asdict().items() for _ in jax.tree.leaves(x)]
-        self.types = list(map(jax.typeof, leaves))
+        self.types = self._own_types = list(map(jax.typeof, leaves))
+        self.size, self._dtype = size_of(like.examples), dtype
         self.wide: set[int] = set()
         self._traces: dict[int, Trace] = {}
         if dtype is not None:
@@ -64,7 +65,7 @@ class Program:
         if not self._traces:
             return self._apply(*leaves)
         trace = self.trace()
-        results = trace.walk(Widener(self.feeding()), leaves) if self.wide else trace(*leaves)
+        results = trace.walk(self.widener(), leaves) if self.wide else trace(*leaves)
         return trace.as_results(list(map(jnp.asarray, jax.tree.leaves(results))))
 
     def results_from(self, leaves: list[Any]) -> Results:
@@ -78,18 +79,32 @@ class Program:
             for i, (x, own) in enumerate(zip(jax.tree.leaves(args), self.types, strict=True))
         ]
 
-    def trace(self, times: int = 1) -> Trace:
-        """For a batch that is so many times as large as a part."""
-        if times not in self._traces:
-            types = [
-                x.update(shape=(times * x.shape[0], *x.shape[1:])) if field == "examples" else x
-                for x, field in zip(self.types, self.fields, strict=True)
-            ]
-            self._traces[times] = Trace(self._apply, *types)
-        return self._traces[times]
+    def trace(self, size: int | None = None) -> Trace:
+        """For a batch of that size, or of a part's."""
+        size = self.size if size is None else size
+        if size not in self._traces:
+            self._traces[size] = Trace(self._apply, *self._resized(self.types, size))
+        return self._traces[size]
 
-    def feeding(self, times: int = 1) -> Collection[Place]:
-        return find_feeding(self.trace(times)).places if self.wide else ()
+    def widener(self, size: int | None = None) -> Widener:
+        """What evaluates that trace."""
+        trace = self.trace(size)
+
+        @functools.cache
+        def exact_numbers() -> Mapping[Any, float]:
+            try:
+                exact = Trace(self._apply, *self._resized(self._own_types, size or self.size))
+            except Exception:  # The model runs in 16 bits only, as some kernels do.
+                return {}
+            return find_exact_numbers(trace, exact, self._dtype)
+
+        return Widener(find_feeding(trace).places, exact_numbers if self.wide else dict)
+
+    def _resized(self, types: list[Any], size: int) -> list[Any]:
+        return [
+            x.update(shape=(size, *x.shape[1:])) if field == "examples" else x
+            for x, field in zip(types, self.fields, strict=True)
+        ]
 
     @functools.cached_property
     def sources(self) -> list[Source]:
@@ -153,7 +168,9 @@ class Program:
         last = {i for i in wider if not feeds[i]}
         # A bias after the last product is what lets a prediction be exact.
         self.wide = (wider - self.trained) | (last if any(feeds) else set())
-        if plain := last - self.trained:
+        # A backward rule of the user's own may count on one dtype, and is not in the trace.
+        has_rule = self.trace().arguments_of("custom_vjp_call")
+        if plain := {i for i in last - self.trained if not has_rule[i]}:
             narrow = self.types, self._traces
             self.types = [own[i] if i in plain else x for i, x in enumerate(self.types)]
             self._traces = {}

@@ -1,19 +1,18 @@
 """How the results of a batch's parts make those of the whole batch."""
 
 import functools
-import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from nfopt.arrays.trees import Flat, is_trainable
+from nfopt.arrays.trees import Flat
 from nfopt.errors import NfoptError, brief, located, some
 from nfopt.hypers import Hyper
 from nfopt.jaxprs import examples, extract, terms as algebra
 from nfopt.jaxprs.examples import MismatchError
-from nfopt.jaxprs.terms import MEAN, PLAIN, SIZE, TOTAL, Count, Over, Source, Term
+from nfopt.jaxprs.terms import GROWING, MEAN, PLAIN, SIZE, TOTAL, Count, Over, Source, Term
 from nfopt.jaxprs.values import Value
 from nfopt.plan.selectors import matching
 from nfopt.train.loss import Results
@@ -21,6 +20,7 @@ from nfopt.train.program import Arguments, Program
 
 WAYS = Hyper(kind="static", choices=("mean", "sum", "max", "min", "join", "first"))
 _LOOP = "a loop in Python"
+_SUMS = {TOTAL, SIZE}
 
 
 class Reduction(NamedTuple):
@@ -85,57 +85,58 @@ class Reductions:
                 for glob, way in reversed(list(given.items()))
                 for x in matching(glob, names, {}, "glob")
             }
-        self._times, values = self._follow()
+        self._size, values = self._follow()
         if "loss" not in chosen:
             _refuse_recurrence(
                 {x: value for x, value in zip(names, values, strict=True) if x not in chosen}
             )
         self.each = [
-            self._choose(i, name, value, is_trainable(kind), chosen.get(name))
+            self._choose(i, name, value, kind.dtype, chosen.get(name))
             for i, (name, value, kind) in enumerate(zip(names, values, kinds, strict=True))
         ]
 
     def _follow(self) -> tuple[int, list[Value]]:
-        """The results' values, from the first two sizes of the batch whose traces are alike.
+        """The results' values, and the size of the batch in the trace that they are of.
 
-        A part of one example is traced otherwise than a larger one, so it is never among them.
+        That is the first of some pairs of sizes for which the loss can be traced, and alike. A part
+        of one example is traced otherwise than a larger one, so it comes last.
         """
-        program, has_grown = self.program, []
-        sizes = [1, self.parts, 2 * self.parts, 3 * self.parts]
-        sizes = (
-            sizes[1:] if program.types[program.fields.index("examples")].shape[0] == 1 else sizes
-        )
-        for times, larger in itertools.pairwise(sizes[:3]):
+        program, growths = self.program, 0
+        part, whole = program.size, program.size * self.parts
+        pairs = [(part, whole), (whole, 2 * whole), (part, part // 2 if part > 3 else part + 1)]
+        for size, other in pairs if part > 1 else [pairs[1], (2, 3), pairs[0]]:
             try:
-                traces = program.trace(times), program.trace(larger)
-            except Exception:  # The model is written for one size, so only its parts ever run.
-                break
+                traces = program.trace(size), program.trace(other)
+            except Exception:  # The model is not written for that size.
+                continue
             try:
-                values, self._summands = examples.follow(*traces, larger / times, program.sources)
-                return times, values
+                values, self._summands = examples.follow(*traces, other / size, program.sources)
+                return size, values
             except MismatchError:
-                has_grown.append(traces[1].count_equations() > traces[0].count_equations())
+                more = traces[1].count_equations() - traces[0].count_equations()
+                growths += more * (other - size) > 0
         values, self._summands = examples.follow(
             program.trace(), program.trace(), 1, program.sources
         )
-        through = _LOOP if has_grown == [True, True] else None
-        return 1, [
-            Value(sources=x.sources, through=through if x.sources & Source.BATCH else None)
-            for x in values
-        ]
+        return part, [_unfollowed(x, _LOOP if growths > 1 else None) for x in values]
 
     def _choose(
-        self, index: int, name: str, value: Value, is_float: bool, way: str | None
+        self, index: int, name: str, value: Value, dtype: Any, way: str | None
     ) -> Reduction:
         is_state = index >= self._first_state
-        found = None if value.through else self._place(value, is_state)
+        found = self._place(value, is_state)
         if way is not None:
             return self._as_given(index, way, found, value)
         if index == 0:
             return self._of_loss(found, value)
-        if not is_float and (found is None or found.way == "mean"):
+        is_whole = not jnp.issubdtype(dtype, jnp.inexact) and (is_state or dtype != jnp.bool_)
+        if is_whole and (found is None or found.way == "mean"):
             return self._of_integer(name, value, is_state)
-        if found is None and len(_known(value)) > 1 and not (self.usual.weight or value.through):
+        if (
+            found is None
+            and len(known := _known(value)) > 1
+            and (known & _SUMS or not self.usual.weight)
+        ):
             raise NfoptError(
                 f"{name!r} adds up terms that the batch's parts make in different ways, as a sum "
                 f'and a mean. Return each apart, or pass reduce={{"{name}": "mean"}}.'
@@ -148,7 +149,7 @@ class Reductions:
             return Reduction("join", axis=value.axes[0]) if len(value.axes) == 1 else None
         if over := algebra.extreme(value.terms):
             return Reduction("max" if over is Over.MAX else "min")
-        if rest and rest <= {TOTAL, SIZE}:
+        if rest and rest <= _SUMS:
             return Reduction("sum", offset="rest" if PLAIN in value.terms else None)
         if rest == {MEAN}:  # BatchNorm's statistics leave out a part that is all padding.
             return self.usual if is_state else Reduction("mean")
@@ -164,8 +165,9 @@ class Reductions:
         return None
 
     def _as_given(self, index: int, way: str, found: Reduction | None, value: Value) -> Reduction:
-        if way == "mean":
-            return self.usual
+        if way == "mean":  # It may only say that a recurrence is meant.
+            keeps = value.through and found and found.way == way and not self.usual.weight
+            return found if found and keeps else self.usual
         if found and found.way == way:
             return found
         offset = None
@@ -178,6 +180,12 @@ class Reductions:
     def _of_loss(self, found: Reduction | None, value: Value) -> Reduction:
         if found and found.way == "sum":
             return found
+        if value.terms & {*_SUMS, GROWING}:
+            raise NfoptError(
+                "The batch is split, and the loss has a sum over the examples beside a mean, or "
+                "inside another function, so the parts' losses do not tell the whole's. Make it a "
+                'mean, or pass reduce={"loss": "sum"} or {"loss": "mean"} to say how they add up.'
+            )
         if self.usual.weight or (found is None and _known(value) <= {MEAN}):
             return self.usual
         if found and found.way == "mean":
@@ -194,45 +202,51 @@ class Reductions:
         if is_same or (algebra.is_constant(value.terms) and Source.BATCH not in value.sources):
             return Reduction("first") if is_state else self.usual
         raise NfoptError(
-            f"The batch is split, and {name!r} is an integer that is no sum, maximum or minimum "
-            f'over its examples. Say what the parts\' make, as in reduce={{"{name}": "sum"}}; or '
+            f"The batch is split, and {name!r} is an integer or a flag that is no sum, maximum or "
+            "minimum over its examples. Say what the parts' make, as in "
+            f'reduce={{"{name}": "sum"}}; or '
             f"{some(WAYS.choices[:1] + WAYS.choices[2:])}."
         )
 
     def _can_weigh(self, divisor: Count) -> bool:
         """A part that is repeated has a multiple of its count, unless that is of random draws."""
         if not divisor.place or (
-            self._times > 1 and divisor.sources & (Source.KEY | Source.PARAMS)
+            self._size != self.program.size and divisor.sources & (Source.KEY | Source.PARAMS)
         ):
             return False
         found = jax.eval_shape(functools.partial(self.weight, divisor), self.program.like)
         return found is not None and found.size == 1
 
     def weight(self, divisor: Count, args: Arguments) -> jax.Array | None:
-        """A part's, up to a factor that all share."""
+        """A part's count."""
         program, leaves = self.program, self._leaves(args)
-        find = functools.partial(
-            extract.value_at,
-            program.trace(self._times),
-            program.feeding(self._times),
-            divisor.place,
-            divisor.index,
-        )
-        skips = Source.PARAMS & ~divisor.sources
-        found = find(
-            [None if own & skips else x for x, own in zip(leaves, program.sources, strict=True)]
-        )
+        trace, widener = program.trace(self._size), program.widener(self._size)
+        find = functools.partial(extract.value_at, trace, widener, divisor.place, divisor.index)
+        skipped = Source.PARAMS & ~divisor.sources
+        pairs = zip(leaves, program.sources, strict=True)
+        found = find([None if own & skipped else x for x, own in pairs])
         found = find(leaves) if found is None else found
-        return None if found is None else jax.lax.stop_gradient(jnp.asarray(found, float))
+        repeats = self._size // program.size
+        return None if found is None else jax.lax.stop_gradient(jnp.asarray(found, float)) / repeats
 
     def rests(self, args: Arguments) -> list[Any]:
         """The results' leaves, without any sum over examples."""
-        trace, feeding = self.program.trace(self._times), self.program.feeding(self._times)
-        return extract.without_sums(trace, feeding, self._summands, self._leaves(args))
+        trace, widener = self.program.trace(self._size), self.program.widener(self._size)
+        return extract.without_sums(trace, widener, self._summands, self._leaves(args))
 
     def _leaves(self, args: Arguments) -> Sequence[Any]:
-        repeated = jax.tree.map(lambda x: jnp.concatenate([x] * self._times), args.examples)
+        repeats = self._size // self.program.size
+        repeated = jax.tree.map(lambda x: jnp.concatenate([x] * repeats), args.examples)
         return self.program.cast(args._replace(examples=repeated))
+
+
+def _unfollowed(value: Value, through: str | None) -> Value:
+    """One trace alone tells whether it goes by the batch, and is divided by a number of that."""
+    if Source.BATCH not in value.sources:
+        return Value(sources=value.sources)
+    has_divisor = Source.RATIO in value.sources and Source.COLLECTIVE not in value.sources
+    divisor = Count(-1, (), 0, value.sources, 0) if has_divisor else None
+    return Value(algebra.only(Term(Over.OTHER, 0, divisor)), (), value.sources, through)
 
 
 def _known(value: Value) -> set[Term]:
@@ -243,9 +257,10 @@ def _known(value: Value) -> set[Term]:
 def _refuse_recurrence(values: Mapping[str, Value]) -> None:
     for name, value in values.items():
         if value.through:
+            more = ", and weight= for a masked mean" if value.through == _LOOP else ""
             raise NfoptError(
                 f"The batch would be cut along an axis that the model runs through, in "
                 f"{value.through}, which changes {name!r}. If the examples are on another axis, as "
                 "in (time, examples), pass batch_axis=1 to make_train_step. If each part is meant "
-                f'to run alone, pass reduce={{"{name}": "mean"}}.'
+                f'to run alone, pass reduce={{"{name}": "mean"}}{more}.'
             )

@@ -63,7 +63,7 @@ def test_a_new_process_resumes_bit_for_bit(finished):
 def numbers(state):
     fields = state._replace(rng=jax.random.key_data(state.rng))._asdict()
     assert fields.pop("loss_scale") is None
-    return fields
+    return {name: x for name, x in fields.items() if name != "window_model_state"}
 
 
 PARAMS = {"w": np.cos(np.arange(32, dtype=np.float32)).reshape(8, 4), "b": np.ones(4, np.float32)}

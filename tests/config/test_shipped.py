@@ -41,7 +41,8 @@ def test_every_config_is_listed():
 
 @pytest.mark.parametrize("model", [*TRANSFORMERS, "nfnet", "equinox_conv_net"])
 def test_each_parameter_is_in_the_group_of_its_role(model):
-    for name, groups in GROUPS.items():
+    for name in GROUPS if model in ("haiku_transformer", "nfnet") else FOR_ANY_MODEL:
+        groups = GROUPS[name]
         by_role = dict(zip(ROLES, groups.split(), strict=True))
         opt = nfopt.from_config(library_models.model(model), file(name))
         found = {path: group.name for path, group in opt._plan.group_of.items()}

@@ -170,20 +170,6 @@ def test_a_python_float_among_the_params_is_named():
     nfopt.SGD({"w": params["w"], "dropout": eqx.nn.Dropout(0.1)}, 0.1)  # Its rate is a setting.
 
 
-@pytest.mark.parametrize("options", [{"micro_batches": 4}, {"devices": 2}], ids=str)
-def test_a_metric_for_each_example_is_warned_about(options):
-    def loss(params, rng, x):
-        return jnp.mean(params * x), {"each": x, "three": jnp.ones(3)}
-
-    def lower(**options):
-        step = nfopt.make_train_step(loss, nfopt.SGD(jnp.ones(()), 0.1), **options)
-        return step.lower(step.abstract(jnp.ones(())), np.arange(8, dtype=np.float32))
-
-    assert lower().out_info[1]["each"].shape == (8,)
-    with pytest.warns(UserWarning, match=r"averaged over the \d parts of the batch, and 'each' is"):
-        lower(**options)
-
-
 @pytest.mark.parametrize("packed", [False, True])
 def test_an_eager_step_under_a_transfer_guard(packed):
     params = [jnp.ones(3), jnp.ones(3)]

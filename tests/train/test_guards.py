@@ -47,7 +47,7 @@ def test_a_step_whose_model_state_is_not_finite_is_skipped(config, options):
         )
         x = hk.Linear(2, w_init=jnp.ones)(x).astype(jnp.float16)
         hk.set_state("square", jnp.mean(x * x).astype(jnp.float32))
-        return jnp.mean(jnp.tanh(x.astype(jnp.float32) / 300))
+        return jnp.mean(hk.Linear(2)(jnp.tanh(x / 300)))
 
     good = np.float32([[1], [-2], [3], [1]])
     params, model_state = jax.jit(loss.init)(RNG, good)

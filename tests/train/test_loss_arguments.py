@@ -106,7 +106,13 @@ def test_floats_that_feed_a_product_are_cast_like_the_params():
     params = np.float32(1)
     opt = nfopt.SGD(params, 0.1)
     step = nfopt.make_train_step(loss, opt, compute_dtype=jnp.bfloat16, with_step=True)
-    shared = {"base": [[BASE[0]], None], "mix": 0.5, "layer": 3, "on": True, "key": RNG}
+    shared = {
+        "base": [[np.ones((2, 2), "f")], None],
+        "mix": 0.5,
+        "layer": 3,
+        "on": True,
+        "key": RNG,
+    }
     step.lower(step.abstract(params), BATCH, shared=shared)
     assert seen == {
         **{"base": [["bfloat16"], None], "mix": "float32", "layer": "int32", "on": "bool"},

@@ -115,3 +115,33 @@ def test_a_frozen_base_multiplies_in_16_bits_and_lax_may_ask_for_equal_dtypes():
     batch, shared = {"x": X, "y": 0 * X + 1001.9}, {"base": W}
     assert product_types(step, state, batch, shared=shared) == {"bf16"}
     assert step(state, batch, shared=shared)[1]["loss"] == pytest.approx(1001.9**2, 1e-6)
+
+
+def test_numbers_in_the_code_are_exact_beside_data_that_is():
+    def loss(w, key, rows):
+        phases, kept = jnp.sin(rows[:, :4] * 999), rows[:, 4] != 999
+        return jnp.mean(phases @ w), {"phases": phases.astype(jnp.float32), "kept": kept.sum()}
+
+    rows = np.float32(np.c_[X, [999, 1000] * 4])
+    step, state = start(loss, W)
+    metrics = step(state, rows)[1]
+    assert (metrics["kept"], product_types(step, step.init(RNG, W), rows)) == (4, {"bf16"})
+    np.testing.assert_allclose(metrics["phases"], np.sin(999 * X), atol=5e-3)
+
+
+def test_an_inner_product_in_the_loss_rounds_no_target():
+    def loss(params, key, batch):
+        errors = (batch["x"] @ params["w"])[:, 0] + params["b"] - batch["y"]
+        return errors @ errors / len(errors)
+
+    step, state = start(loss, {"w": 0 * W, "b": np.float32(1001)})
+    assert step(state, {"x": X, "y": np.full(8, 1001.9, "f")})[1]["loss"] == pytest.approx(
+        0.81, 1e-3
+    )
+
+
+def test_a_backward_rule_of_the_users_gets_the_dtypes_that_it_got_without_the_step():
+    squares = jax.custom_vjp(lambda x, y: jnp.sum((x - y) ** 2))
+    squares.defvjp(lambda x, y: (squares(x, y), x - y), lambda d, g: (2 * g * d, -2 * g * d))
+    step, state = start(lambda w, key, batch: squares(batch["x"] @ w * 0.5, batch["y"]), 0 * W)
+    np.testing.assert_allclose(step(state, {"x": X, "y": X})[0].params, 0.1 * X.T @ X, atol=0.02)

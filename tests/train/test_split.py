@@ -74,12 +74,15 @@ def everything(w, state, rng, batch):
         "calls": state["calls"] + 1,
         "seen": state["seen"] + n,
         "hits": jnp.asarray(state["hits"]).at[batch["ids"]].add(1),
+        "layers": jnp.asarray(state["layers"]).at[1].set(state["layers"][1] + loads),
+        "history": jnp.roll(state["history"], 1).at[0].set(jnp.nanmax(each)),
         "peak": jnp.maximum(state["peak"], each.max()),
     }
     return (jnp.sum(each * mask) / jnp.sum(mask) + 0.1 * jnp.sum(w**2), metrics), state
 
 
 STATE = {"calls": np.int32(5), "seen": np.int32(40), "peak": np.float32(0)}
+STATE |= {"layers": np.ones((2, 4), "f"), "history": np.float32([1, 2])}
 STATE |= {"load": np.arange(4, dtype="i4"), "hits": np.ones(4, "i4"), "fading": np.ones(4, "f")}
 
 
@@ -121,6 +124,7 @@ TERMS = [
         "mask",
     ),
     (lambda w, b: jnp.mean(errors(w, b), where=b["ids"] > 0), "ids"),
+    (lambda w, b: errors(w, b) @ (b["ids"] > 0) / jnp.sum(b["ids"] > 0), "ids"),
 ]
 
 
@@ -138,7 +142,7 @@ def test_a_random_loss_steps_as_on_one_device_or_has_no_one_divisor(seed):
 
     run = functools.partial(one_step, loss, batch, **WAYS[rng.choice(list(WAYS))]())
     if len({kind for _, kind in terms} - {None}) > 1:
-        with pytest.raises(NfoptError, match=r"no mean with one divisor.*weight="):
+        with pytest.raises(NfoptError, match="do not tell the whole"):
             run()
     else:
         assert_close(run(), by_jax(loss, batch))
@@ -170,13 +174,45 @@ def test_the_divisor_is_the_weight_even_if_it_is_drawn_or_goes_by_the_params():
         lambda w, key, b: errors(w, b).sum() / (b["mask"].sum() + 5),
         lambda w, key, b: jnp.mean((b["x"] * w).sum(0) / jnp.sum(b["x"] > 0, 0)),
         lambda w, key, b: errors(w, b).max(),
+        lambda w, key, b: jnp.sqrt(errors(w, b).sum()) / 2,
     ],
 )
 def test_a_loss_with_no_such_divisor_is_refused_until_it_is_settled(loss):
-    with pytest.raises(NfoptError, match="weight="):
+    with pytest.raises(NfoptError, match="do not tell the whole"):
         one_step(loss, micro_batches=2)
     halves = [by_jax(loss, jax.tree.map(lambda x, i=i: x[i : i + 4], BATCH))[0] for i in (0, 4)]
     assert_close(one_step(loss, micro_batches=2, reduce={"loss": "mean"})[0], np.mean(halves, 0))
+
+
+def test_weights_that_add_up_to_less_than_the_guard():
+    def loss(w, key, batch):
+        soft = batch["mask"] * 0.4
+        return jnp.sum(errors(w, batch) * soft) / jnp.maximum(soft.sum(), 1)
+
+    for way in ("pmap", "ones"):
+        assert_close(one_step(loss, **WAYS[way]()), by_jax(loss))
+
+
+def test_a_recurrence_that_is_meant_keeps_its_divisor():
+    def loss(w, key, batch):
+        fits = jnp.cumsum(batch["mask"]) < 100
+        return jnp.sum(errors(w, batch) * fits * batch["mask"]) / batch["mask"].sum()
+
+    assert_close(one_step(loss, devices=2, reduce={"loss": "mean"}), by_jax(loss))
+
+
+def test_a_model_that_fits_few_sizes_is_still_checked():
+    def timed(w, key, batch):
+        x = batch["x"] + jnp.ones((8, 3))[: len(batch["x"])]
+        return jax.lax.scan(lambda h, x: (jnp.tanh(h * w + x),) * 2, 0 * w, x)[1].mean()
+
+    def masked(w, key, batch):
+        return jnp.sum(errors(w, batch).reshape(4) * batch["mask"]) / batch["mask"].sum()
+
+    with pytest.raises(NfoptError, match="batch_axis"):
+        one_step(timed, **WAYS["ones"]())
+    with pytest.raises(NfoptError, match="weight="):
+        one_step(masked, devices=2)
 
 
 @functools.cache
