@@ -65,8 +65,11 @@ def put(array: Any, sharding: Sharding | None) -> jax.Array:
     if sharding is not None and not sharding.is_fully_addressable and is_local:
         whole = np.array(jnp.asarray(array))
         return jax.make_array_from_callback(whole.shape, sharding, lambda index: whole[index])
+    if not is_local:  # JAX wants a sharding for these. For the others, one would commit them.
+        sharding = sharding or array.sharding
     # The first may share memory with `array`, which a donation would delete. Neither compiles.
-    return jax.device_put(jax.device_put(array, sharding), may_alias=False)
+    placed = jax.device_put(array, sharding)
+    return jax.device_put(placed, None if is_local else sharding, may_alias=False)
 
 
 def shape_on(sharding: Sharding | None, leaf: Any, shape: Any = None) -> jax.ShapeDtypeStruct:

@@ -297,7 +297,7 @@ LONG_RUN = """
 import jax, numpy as np, nfopt
 params = np.zeros((32, 32), np.float32)
 batch = np.tile(np.eye(32, dtype=np.float32), (4, 1))
-loss_fn = lambda params, rng, batch: ((batch @ params - 1) ** 2).sum() / 2
+loss_fn = lambda params, rng, batch: ((batch @ params - 1) ** 2).sum() / 8
 step = nfopt.make_train_step(loss_fn, nfopt.SGD(params, lr=1e-3), devices=4)
 state = step.init(jax.random.key(0), params)
 for _ in range(3000):
