@@ -10,6 +10,7 @@ import idx
 import numpy as np
 
 HELD_OUT = 5  # one image in this many is kept for the test
+MOST_CHANNELS = 4
 FORMAT = (
     "save it with np.savez(path, images=..., labels=...), where images has shape "
     "(N, height, width) or (N, height, width, channels) and labels holds N integers"
@@ -79,6 +80,8 @@ def read_npz(path: Path) -> tuple[np.ndarray, np.ndarray]:
         raise ValueError(f"{path}: labels must be integers, got {labels.dtype}")
     if len(labels) < HELD_OUT or len(np.unique(labels)) < 2:
         raise ValueError(f"{path} needs at least {HELD_OUT} images, of at least 2 classes")
+    if images.ndim == 4 and images.shape[1] <= MOST_CHANNELS < min(images.shape[2:]):
+        images = images.transpose(0, 2, 3, 1)  # Channels first, as PyTorch keeps them.
     return images, labels
 
 

@@ -3,6 +3,7 @@
 import argparse
 import functools
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -36,7 +37,10 @@ def read_words(path: Path | None) -> list[str]:
             text = path.read_text(encoding="utf-8-sig")
         except UnicodeError:
             raise ValueError(f"{path} is not UTF-8 text; save it in that encoding") from None
-    words = re.findall(r"<unk>|\w+|[^\w\s]+", text)
+    text = unicodedata.normalize("NFC", text)
+    # Accents, vowel signs and joiners are parts of words, though `\w` leaves them out.
+    marks = "".join(x for x in set(text) if unicodedata.category(x)[0] == "M") + "\u200c\u200d"
+    words = re.findall(rf"<unk>|\w[\w{marks}]*|[^\w\s]+", text)
     if len(words) < LEAST_WORDS:
         raise ValueError(f"{path} has {len(words)} words; at least {LEAST_WORDS} are needed")
     return words

@@ -44,6 +44,7 @@ from nfopt.rules.base import Rule as Rule
 from nfopt.rules.registry import register as register
 from nfopt.schedules import (
     CosineDecay as CosineDecay,
+    Piecewise as Piecewise,
     Schedule as Schedule,
     WarmupCosineDecay as WarmupCosineDecay,
     WarmupExpDecay as WarmupExpDecay,

@@ -84,7 +84,11 @@ _OTHER_NAMES = {
         ("clip_norm", "max_norm"),
         "max_grad_norm gradient_clipping gradient_clipping_threshold gradient_clip_val grad_clip",
     ),
-    **dict.fromkeys(("accumulate", "k"), "gradient_accumulation_steps accumulate_grad_batches"),
+    **dict.fromkeys(
+        ("accumulate", "k"),
+        "gradient_accumulation_steps accumulate_grad_batches grad_accum_steps grad_accum "
+        "accum_steps accumulation_steps every_k_schedule",
+    ),
     "warmup_steps": "warmup warmup_steps num_warmup_steps",
 }
 # Where a key goes, if that may not be where it was given.

@@ -18,6 +18,7 @@ import numpy as np
 from nfopt.errors import NfoptError, brief, located, suggest, suggest_key
 from nfopt.jaxprs.trace import Trace
 from nfopt.schedules import as_float, levels
+from nfopt.schedules.samples import is_always_zero
 
 # A hyperparameter as a rule sees it: a Python number, or a scalar in the dtype of the maths.
 Scalar = Any
@@ -77,6 +78,11 @@ class Hyper:
             self.check_number(name, value)
         elif is_schedule(value):
             self._check_schedule(name, value)
+            if name == "lr" and is_always_zero(value):
+                raise NfoptError(
+                    f"lr is {brief(value)}, which is 0 at every step. Check its arguments: optax's "
+                    "stay at init_value if their steps are 0. To train nothing, use frozen: true."
+                )
         elif self.kind == "number" or is_number(value):
             self.check_number(name, value)
 
@@ -215,6 +221,14 @@ def is_number(value: Any) -> bool:
 
 def is_schedule(value: Any) -> bool:
     return callable(value) and not isinstance(value, type)
+
+
+def is_same(one: Any, other: Any) -> bool:
+    """Whether two numbers or schedules are known to be equal."""
+    try:
+        return one is other or bool(one == other)
+    except (jax.errors.ConcretizationTypeError, ValueError):  # They are, or hold, traced numbers.
+        return False
 
 
 def split_betas(given: Hypers, known: Collection[str]) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """The optimizer module of DeepMind's NFNets code: `from nfopt import nfnets as optim`.
 
 The classes are nfopt's, with one difference. NFNets makes bfloat16 params, and relies on its first
-step to turn them into float32 ones. These do that too, where nfopt's own keep the dtype.
+step to turn them into float32 ones. These do that too, where nfopt's own keep the dtype. They
+refuse settings that NFNets reads otherwise than nfopt.
 
 Examples:
     >>> import jax.numpy as jnp
@@ -11,6 +12,7 @@ Examples:
     {'w': Array([0.999, 0.999], dtype=float32)}
 """
 
+from nfopt.compat.nfnets_classes import add_members
 from nfopt.optimizers import base, classes, hybrid
 from nfopt.rules.agc import compute_norm, unitwise_norm
 from nfopt.schedules import CosineDecay, Schedule, WarmupCosineDecay, WarmupExpDecay
@@ -60,3 +62,7 @@ class Fromage(Optimizer, classes.Fromage):
 
 class Hybrid(Optimizer, hybrid.Hybrid):
     """`nfopt.Hybrid`, with NFNets' promotion."""
+
+
+for _class in (SGD, SGD_AGC, Adam):  # so that their `update_param` refuses those settings too
+    add_members(_class, _class.__nfopt_rule__())  # type: ignore[arg-type]

@@ -311,3 +311,18 @@ def test_a_use_without_gradient_is_no_error_and_touches_no_row(name):
 def test_bad_arguments(options, message):
     with pytest.raises(ValueError, match=message):
         nfopt.value_and_grad(look, **options)({**PARAMS, "s": np.ones((), np.float32)}, IDS)
+
+
+def test_a_table_inside_the_newer_remat_gets_its_rows():
+    def loss(params, ids):
+        return jax.checkpoint(lambda table: jnp.sum(table[ids] ** 2))(params["table"])
+
+    params, ids = {"table": jnp.arange(8.0).reshape(4, 2)}, jnp.array([1, 3])
+    before = jax.config.jax_remat3
+    jax.config.update("jax_remat3", True)
+    try:
+        _, grads = nfopt.value_and_grad(loss, sparse="table")(params, ids)
+    finally:
+        jax.config.update("jax_remat3", before)
+    np.testing.assert_array_equal(grads["table"].indices, ids)
+    np.testing.assert_array_equal(grads["table"].values, 2 * params["table"][ids])

@@ -4,7 +4,7 @@ Flax is never imported here: a tree can only hold its boxes if the user has impo
 """
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,15 +68,49 @@ def holding(box: Any, shape: tuple[int, ...], array: Any, axes: tuple[int | None
     return box.replace(value=array, names=tuple(map(names.get, kept)))
 
 
-def specs(tree: PyTree) -> dict[str, PartitionSpec]:
+class Logical(tuple[Any, ...]):
+    """linen's logical axis names, where no rules say what they stand for."""
+
+
+def specs(tree: PyTree) -> dict[str, PartitionSpec | Logical]:
     """By path, for the boxes that ask for a sharding."""
     return {path: spec for path, box in boxes(tree).items() if any(spec := _spec_of(box))}
 
 
-def _spec_of(box: Any) -> PartitionSpec:
+def on_mesh_axes(specs: Mapping[str, Any]) -> dict[str, PartitionSpec]:
+    return {path: spec for path, spec in specs.items() if not isinstance(spec, Logical)}
+
+
+def state_specs(tree: PyTree) -> dict[str, PartitionSpec]:
+    """By path, for NNX's variables that have an `optimizer_sharding`."""
+    return {
+        path: _nnx_spec(box, "optimizer_sharding")
+        for path, box in boxes(tree).items()
+        if is_variable(box) and "optimizer_sharding" in box.get_metadata()
+    }
+
+
+def _spec_of(box: Any) -> PartitionSpec | Logical:
     """The mesh axes that a box names. Logical names go through Flax's rules."""
     if is_variable(box):
-        return next(iter(jax.tree.leaves(sys.modules["flax.nnx"].get_partition_spec(box))), jax.P())
-    if hasattr(box, "rules"):
-        return sys.modules["flax.linen"].logical_to_mesh_axes(box.names, box.rules)
-    return box.get_partition_spec() if hasattr(box, "get_partition_spec") else PartitionSpec()
+        return _nnx_spec(box, "out_sharding")
+    if not hasattr(box, "rules"):
+        return jax.P(*_once_each(getattr(box, "names", ())))
+    linen, names = sys.modules["flax.linen"], _once_each(box.names)
+    if not (box.rules or linen.get_logical_axis_rules()):
+        return Logical(names)
+    return linen.logical_to_mesh_axes(names, box.rules)
+
+
+def _nnx_spec(variable: Any, key: str) -> PartitionSpec:
+    metadata = variable.get_metadata()
+    asked = getattr(metadata.get(key), "sharding", metadata.get(key))  # It may be a `Format`.
+    names = tuple(getattr(asked, "spec", asked) or ())
+    spec = sys.modules["flax.core.spmd"].get_pspec(names, metadata.get("sharding_rules"))
+    return jax.P(*_once_each(spec))
+
+
+def _once_each(names: Iterable[Any]) -> tuple[Any, ...]:
+    """A mesh axis can split only one dimension, so a name that comes again is left out."""
+    names = tuple(names)
+    return tuple(None if name in names[:i] else name for i, name in enumerate(names))

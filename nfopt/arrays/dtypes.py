@@ -53,6 +53,22 @@ def with_derivative_of(exact: jax.Array, rounded: jax.Array) -> jax.Array:
 with_derivative_of.defjvp(lambda primals, tangents: (primals[1], tangents[0]))
 
 
+def add_dithered(x: jax.Array, change: jax.Array, share: jax.Array) -> jax.Array:
+    """`x + change`, rounded so that it is right on average over the shares between 0 and 1."""
+    total = x + change
+    near, lost = jax.lax.stop_gradient((total, change - (total - x)))
+    far = next_towards(near, lost)
+    is_far = jnp.abs(lost) > share.astype(x.dtype) * jnp.abs(far - near)
+    return with_derivative_of(total, jnp.where(is_far, far, near))
+
+
+def next_towards(x: jax.Array, side: jax.Array) -> jax.Array:
+    """The neighbouring float, above `x` if `side` is positive. For 0, it is of no use."""
+    bits = jax.lax.bitcast_convert_type(x, f"int{8 * x.dtype.itemsize}")
+    bits = jnp.where((side > 0) == (x > 0), bits + 1, bits - 1)
+    return jax.lax.bitcast_convert_type(bits, x.dtype)
+
+
 def cast_like(new: jax.Array, old: Any) -> jax.Array:
     """`new` in the type of `old`. A lost weak type would make the caller's jit trace again."""
     if not getattr(old, "weak_type", False):

@@ -21,6 +21,10 @@ class Norm(NamedTuple):
     size: jax.Array
     unit: jax.Array
 
+    @property
+    def value(self) -> jax.Array:
+        return self.size / self.unit
+
 
 class Squares(NamedTuple):
     """Two vectors of sums of squares. Any finite array has a finite sum in the second.
@@ -77,6 +81,29 @@ def squares(
         return Squares(plain, jax.lax.cond(fits, lambda: jnp.zeros_like(plain), shrunk))
 
     return by_platform(dict(arrays), gpu=at_once, other=again_if_needed)
+
+
+def norm(x: jax.Array, axes: Axes = None, bulk: jax.Array | None = None) -> Norm:
+    """The norms over `axes`, which stay with a length of 1; or the one norm of the whole array.
+
+    Args:
+        bulk: If `x` is a sum, the term that may be huge. A CPU then need not store `x`.
+    """
+
+    def at_once(x: jax.Array, bulk: jax.Array) -> Squares:
+        one, small = _units(x.dtype)
+        return Squares(_squares(x, x.dtype, axes, one), _squares(bulk, x.dtype, axes, small))
+
+    def again_if_needed(x: jax.Array, bulk: jax.Array) -> Squares:
+        plain = _squares(x, x.dtype, axes)
+        branches = (lambda: jnp.zeros_like(plain)), (lambda: _shrunk_squares(bulk, axes, plain))
+        return Squares(plain, jax.lax.cond(is_finite(jnp.sum(plain)), *branches))
+
+    plain, shrunk = by_platform(x, x if bulk is None else bulk, gpu=at_once, other=again_if_needed)
+    fits = is_finite(plain) | (shrunk == 0)
+    one, small = np.array([1, _small_unit(x.dtype)], x.dtype)
+    size, unit = root(jnp.where(fits, plain, shrunk)), jnp.where(fits, one, small)
+    return Norm(*(jnp.expand_dims(part, axes or ()) for part in (size, unit)))
 
 
 def sum_of_squares(x: jax.Array, axes: Axes) -> jax.Array:

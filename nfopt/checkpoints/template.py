@@ -11,7 +11,7 @@ import numpy as np
 from nfopt.arrays import devices
 from nfopt.arrays.dtypes import widen
 from nfopt.arrays.trees import RESERVED, Flat, Keys, is_array, map_floats, nest
-from nfopt.checkpoints import arrays, axis, manifest, plain
+from nfopt.checkpoints import adopting, arrays, axis, manifest, plain
 from nfopt.checkpoints.manifest import Json
 from nfopt.engine import forms
 from nfopt.errors import NfoptError, some
@@ -155,7 +155,8 @@ class Template:
         return ("opt_states", RESERVED, "count") in self._spread
 
     def _adopted(self, opt: Optimizer, state: TrainState, leaves: dict[Keys, Any]) -> TrainState:
-        states, like = opt.adopt(state.params, nested(leaves, []).opt_states), self._one
+        old, like = nested(leaves, []).opt_states, self._one
+        states = adopting.adopted(opt, state.params, old, self._content["optimizer"])
         averaged = None
         if like.ema_model_state is not None:
             start = Flat.of(map_floats(widen, state.model_state))

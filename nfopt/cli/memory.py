@@ -5,7 +5,7 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
-from nfopt.arrays import shardings
+from nfopt.arrays import boxes, shardings
 from nfopt.arrays.trees import Flat, PyTree, count_bytes
 from nfopt.engine import describe
 from nfopt.engine.state_shardings import fsdp_shardings
@@ -17,7 +17,8 @@ def report(spec: StateSpec, params: PyTree, devices: int, fsdp: bool) -> list[st
     plan, leaves = spec.plan, Flat.of(params).leaves
     own = {path: getattr(leaves[path], "sharding", None) for path in plan.tree.shapes}
     own = {path: x for path, x in own.items() if shardings.axes_in(getattr(x, "spec", jax.P()))}
-    mesh = _mesh(own, plan.tree.specs if fsdp else {}, devices)
+    asked = boxes.on_mesh_axes(plan.tree.specs) if fsdp else {}
+    mesh = _mesh(own, asked, devices)
     if fsdp:
         arrays = Flat.of(params).rebuild(dict.fromkeys(leaves.keys() - plan.tree.shapes))
         placed = fsdp_shardings(plan, arrays, mesh, mesh.axis_names[:1])
@@ -36,7 +37,7 @@ def report(spec: StateSpec, params: PyTree, devices: int, fsdp: bool) -> list[st
     listed = f"Replicated: {size(count_bytes(whole))} of params, in {some(by_size, 8)}."
     total = f"That is {size(sum(found[-1]))} on each."
     lines = [title, *held, f"{total} {listed if whole else 'No parameter stays replicated.'}"]
-    if fsdp and (own or any(map(shardings.axes_in, plan.tree.specs.values()))):
+    if fsdp and (own or asked):
         lines.append(
             f"This takes the mesh to be {dict(mesh.shape)}, and {mesh.axis_names[0]!r} to be its "
             "data axis. For another, return shapes that have a NamedSharding on a "

@@ -7,7 +7,8 @@ from typing import Any
 from nfopt.arrays.layouts import PATTERN
 from nfopt.cli.listing import summary
 from nfopt.hypers import NON_NEGATIVE, Hyper, declared, required
-from nfopt.modifiers.settings import MODIFIER_KEYS
+from nfopt.modifiers.projection import BOUND, BOUNDS, KEEP_ZEROS
+from nfopt.modifiers.settings import DECAY_RATE, FLAGS, SHARE
 from nfopt.names import is_built_in
 from nfopt.plan.roles import ROLES
 from nfopt.plan.selectors import KINDS
@@ -96,10 +97,13 @@ def _settings(rule: Any) -> Schema:
     if rule.rowwise:
         sketch = _object(_values(Sketch), required(Sketch))
         values["sketch"] = {"anyOf": [_number(declared(Sketch)["size"]), sketch, _OFF]}
+    bounds = [_object({key: _number(BOUND)}, [key]) for key in BOUNDS]
     return {
         "state_dtype": {"anyOf": [dtype, {"type": "object", "additionalProperties": dtype}, _OFF]},
         "rounding": {"enum": list(ROUNDINGS.choices)},
-        **dict.fromkeys(MODIFIER_KEYS, _value(Hyper(False, kind="flag"))),
+        **dict.fromkeys(FLAGS, _value(Hyper(False, kind="flag"))),
+        DECAY_RATE: _value(SHARE),
+        "project": {"anyOf": [*bounds, {"const": KEEP_ZEROS}, _OFF]},
         **values,
     }
 

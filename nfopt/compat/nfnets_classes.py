@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from nfopt import hypers
 from nfopt.arrays.dtypes import maths_dtype
+from nfopt.compat.nfnets_readings import check_flags
 from nfopt.errors import NfoptError, located
 from nfopt.hypers import Adapter, Hyper, declared
 from nfopt.plan.group import STORAGE_KEYS
@@ -49,6 +50,8 @@ def add_members(cls: Any, rule: type[Rule]) -> None:
             return param, state
         step = state["step"] + 1
         t = jnp.asarray(step, maths_dtype(param))
+        if cls._nfopt_promotes:
+            check_flags({name: opt_params.get(name) for name in known})
         own = make_rule(opt_params)
         layers = _layers(own, param)
         buffers = {n: x for n, x in state.items() if not layers.layout or n in layers.like_param}

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from nfopt.arrays import boxes, devices
-from nfopt.arrays.trees import RESERVED, Flat, PyTree, key_name
+from nfopt.arrays.trees import RESERVED, Flat, PyTree, is_array, key_name
 from nfopt.compat.torch_states import NO_COUNT
 from nfopt.engine import adoption
 from nfopt.engine.packing import States
 from nfopt.engine.state_spec import StateSpec
-from nfopt.errors import our_names, some
+from nfopt.errors import NfoptError, our_names, some
 from nfopt.plan.plan import Plan
 from nfopt.rules.adam import Adam
 from nfopt.rules.adamax import Adamax
@@ -42,6 +42,19 @@ def is_optax_state(state: PyTree) -> bool:
         return type(node).__module__.startswith("optax.") or _kind(node) in _BY_FIELDS.values()
 
     return any(map(is_theirs, jax.tree.leaves(state, is_theirs)))
+
+
+def _unboxed(state: PyTree) -> PyTree:
+    """Without Flax's boxes, which a checkpoint has as dicts, and `nnx.Optimizer`'s own count."""
+
+    def is_box(node: Any) -> bool:
+        return isinstance(node, Mapping) and set(node) == {"value"} and is_array(node["value"])
+
+    if isinstance(state, Mapping) and set(state) == {"opt_state", "step"}:
+        state = state["opt_state"]
+    return jax.tree.map(
+        lambda x: x["value"] if is_box(x) else x, boxes.unboxed(state), is_leaf=is_box
+    )
 
 
 def _kind(node: Any) -> str | None:
@@ -79,7 +92,7 @@ class OptaxState:
     """
 
     def __init__(self, spec: StateSpec, state: PyTree, reset: Collection[str], count: Any) -> None:
-        parts, self._spec = list(_parts(boxes.unboxed(state))), spec
+        parts, self._spec = list(_parts(_unboxed(state))), spec
         moments = [(kind, fields) for kind, fields in parts if kind in _BUFFERS]
         counts = [x for name, x in parts if name == "count"]
         counts += [fields["count"] for _, fields in moments if "count" in fields]
@@ -90,7 +103,7 @@ class OptaxState:
             if lost := self._take(kind, fields, reset):
                 self.remarks.append(
                     f"No parameter here has buffers that fit {kind} at {some(lost)}: another path, "
-                    "shape, rule or storage starts afresh."
+                    "shape or rule, or a sketch, starts afresh."
                 )
         if others := {name for name, _ in parts} - {*_BUFFERS, "count", "hyperparams"}:
             self.remarks.append(f"Nothing here takes {some(sorted(others), most=8)}.")
@@ -100,10 +113,10 @@ class OptaxState:
         else:
             total = jnp.full(self._lead or (), 0 if count is None else count, jnp.int32)
             if count is None and spec.plan.schedules:
-                self.remarks.append(NO_COUNT)
+                raise NfoptError(NO_COUNT)
         for name, injected in parts if count is None else ():
             if name == "hyperparams":
-                self.remarks += _other_values(spec.plan, injected, total)
+                _check_injected(spec.plan, injected, total)
         entries = {
             path: {"step": total} | self._entries.get(path, {}) for path in spec.param_states
         }
@@ -111,10 +124,12 @@ class OptaxState:
 
     def _take(self, kind: str, fields: Mapping[str, Any], reset: Collection[str]) -> list[str]:
         """Gives each parameter its moments, and returns the paths of those that fit nowhere."""
-        plan, lost = self._spec.plan, []
-        arrays = {name: Flat.of(x).leaves for name, x in fields.items() if name != "count"}
+        plan, whole, lost = self._spec.plan, self._spec.plan.tree.whole_paths, []
+        pairs: dict[bool, list[tuple[Any, Any]]] = {True: [], False: []}  # by whether for Adamax
+        arrays = {name: Flat.of(fields[name]).leaves for name in sorted(fields) if name != "count"}
         for theirs, first in next(iter(arrays.values())).items():
-            if first is None or (path := plan.tree.whole_paths.get(theirs)) in reset:
+            path = whole.get(theirs, whole.get(f"{theirs}/value"))
+            if first is None or path in reset:
                 continue
             if path is None or path in self._entries:
                 lost.append(theirs)
@@ -124,8 +139,11 @@ class OptaxState:
                 if entry and self._fits(path, entry):
                     step = {"step": fields["count"]} if "count" in fields else {}
                     self._entries[path] = entry | step
+                    if "nu" in arrays:
+                        pairs["exp_inf" in entry].append((first, arrays["nu"][theirs]))
                 else:
                     lost.append(theirs)
+        _check_second_moments(for_adam=pairs[False], for_adamax=pairs[True])
         return lost
 
     def _fits(self, path: str, entry: dict[str, Any]) -> bool:
@@ -138,7 +156,29 @@ class OptaxState:
         return fits
 
 
-def _other_values(plan: Plan, injected: Mapping[str, Any], count: jax.Array) -> Iterator[str]:
+def _check_second_moments(for_adam: list[Any], for_adamax: list[Any]) -> None:
+    """optax keeps both in one class. Only Adamax's is at least |m| in every element."""
+    if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((for_adam, for_adamax))):
+        return
+    is_bound = for_adam and all(_is_bound(*pair, 1) for pair in for_adam)
+    if is_bound and any(jnp.any(m != 0) for m, _ in for_adam):
+        raise NfoptError(
+            "This is the state of optax's adamax, whose nu is at least |mu| everywhere, and Adam's "
+            "steps would be far too short. Go on with Adamax, or start afresh."
+        )
+    if not all(_is_bound(*pair, 4) for pair in for_adamax):
+        raise NfoptError(
+            "This is not the state of optax's adamax, whose nu is never far below |mu|, and "
+            "Adamax's steps would be far too long. Go on with Adam, or start afresh."
+        )
+
+
+@jax.jit
+def _is_bound(m: jax.Array, v: jax.Array, factor: float) -> jax.Array:
+    return ~jnp.any(jnp.abs(m) > factor * v)
+
+
+def _check_injected(plan: Plan, injected: Mapping[str, Any], count: jax.Array) -> None:
     """`inject_hyperparams` may hold a value that was set during the run, as on a plateau."""
     if (now := devices.first_number(count)) is None:
         return
@@ -152,4 +192,7 @@ def _other_values(plan: Plan, injected: Mapping[str, Any], count: jax.Array) -> 
             and value is not None
             and not np.isclose(value, np.array(ours, float), 1e-4, 0).any()
         ):
-            yield f"Its {name} is {value:g}, which no group has: set {key} yourself."
+            raise NfoptError(
+                f"The old state's {name} is {value:g}, which no group has. Set {key} to that; or, "
+                f"to go on with another, pass count={now}."
+            )

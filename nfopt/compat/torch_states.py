@@ -21,7 +21,7 @@ from nfopt.errors import NfoptError, some
 from nfopt.plan.plan import Plan
 from nfopt.rules.sgd import SGD
 
-NO_COUNT = "It has no count, so the schedules start at 0. Pass count=."
+NO_COUNT = "The old state has no count for the schedules. Pass count=, the updates made so far."
 
 
 def entries_of(node: Any, keys: tuple[str, ...] = ()) -> Iterator[tuple[str, Mapping[str, Any]]]:
@@ -59,18 +59,24 @@ def read(spec: StateSpec, states: Any, options: adoption.Options) -> tuple[State
     remarks = []
     if lost := list(filter(is_lost, entries)):
         remarks.append(
-            f"No parameter here has buffers that fit those at {some(lost)}: another path, rule or "
-            "storage starts afresh. Rename and transpose them as you did the weights."
+            f"No parameter here has buffers that fit those at {some(lost)}: another path or rule, "
+            "or a sketch, starts afresh. Rename and transpose them as you did the weights."
         )
     if options.count is None and plan.schedules and not any("step" in x for x in given.values()):
-        remarks.append(NO_COUNT)
+        raise NfoptError(NO_COUNT)
     return converted, remarks
+
+
+def _as_array(x: Any) -> Any:
+    if str(getattr(x, "dtype", "")) == "torch.bfloat16":  # which NumPy cannot take
+        x = x.float()
+    return x if is_array(x) else np.asarray(x)
 
 
 def _renamed(plan: Plan, path: str, entry: Mapping[str, Any]) -> dict[str, Any]:
     """As NFNets has it: arrays, with a float `step`."""
     entry = {"step": 0} | {name: x for name, x in entry.items() if x is not None}
-    entry = jax.tree.map(lambda x: x if is_array(x) else np.asarray(x), entry)
+    entry = jax.tree.map(_as_array, entry)
     if path in plan.trained:
         if "momentum_buffer" in entry and issubclass(plan.group_of[path].rule or object, SGD):
             entry["momentum"] = entry.pop("momentum_buffer")

@@ -146,7 +146,8 @@ def _value(key: str, value: Any) -> Any:
     if isinstance(value, dict) and (names.find("schedule", value) or names.find("name", value)):
         with located(str(key)):
             return _schedule(unpack_kwargs(value, "schedule"))
-    return _settings(value) if key == "sketch" and isinstance(value, dict) else scalar(value)
+    is_nested = key in ("sketch", "project") and isinstance(value, dict)
+    return _settings(value) if is_nested else scalar(value)
 
 
 def _scalars(values: Any) -> Any:

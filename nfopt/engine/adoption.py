@@ -20,7 +20,8 @@ from nfopt.engine.state_shardings import shardings_by_path
 from nfopt.engine.state_spec import StateSpec, wrapper_buffers
 from nfopt.errors import NfoptError, some
 from nfopt.modifiers.hyperball import RADIUS
-from nfopt.storage.precision import COMPENSATION, SCALE
+from nfopt.plan.group import Group, in_group
+from nfopt.storage.precision import COMPENSATION, SCALE, Format, Int8, half_way
 from nfopt.storage.sketch_store import ERROR, EXACT
 from nfopt.wrappers.base import WRAPPERS
 from nfopt.wrappers.data import ParamState
@@ -31,6 +32,8 @@ logger = logging.getLogger("nfopt")
 class Options(NamedTuple):
     reset: Collection[str]  # the paths that start afresh
     count: Any  # of updates, or None for the old one
+    checks_schedules: bool = True  # whether one may have ended by the old count
+    checks_averages: bool = False  # whether a moving average may be another array's
     places: States | None = None  # shardings. By default, buffers follow their parameters.
 
 
@@ -83,12 +86,11 @@ def _adopt(
     }
     old_shared = {n: x for n, x in old[RESERVED].items() if _fits(x, spec.shared.get(n))}
     for group in filter(lambda group: group.has_group_rule, spec.plan.active):
-        # Its parameters share values such as a count, so they go on or start afresh together.
-        if group_rules.shared_key(group) not in old_shared or not all(
-            found[p] for p in group.paths
-        ):
-            old_shared.pop(group_rules.shared_key(group), None)
+        old_shared.pop(key := group_rules.shared_key(group), None)
+        if (own := _of_group(spec, group, found, old[RESERVED])) is None:
             found.update({path: {} for path in group.paths})
+        else:
+            old_shared[key] = own
     if not all(found.values()):
         stale = {name for wrapper in spec.plan.wrappers for name in wrapper.cls.reset_on_adopt}
         old_shared = {name: x for name, x in old_shared.items() if name not in stale}
@@ -112,15 +114,42 @@ def _adopt(
     return jax.tree.map(_put, spec.join(param_states, shared), spec.tree, places)
 
 
+def _of_group(
+    spec: StateSpec, group: Group, found: Mapping[str, ParamState], old_shared: ParamState
+) -> ParamState | None:
+    """The old values that an optax group's parameters share, if any of those go on."""
+    going = [path for path in group.paths if found[path]]
+    shapes = spec.shared[group_rules.shared_key(group)]
+    candidates = {
+        key: x
+        for key, x in sorted(old_shared.items())
+        if group_rules.is_own(key) and _fits(x, shapes) and going
+        if key <= group_rules.key_at(min(going))
+    }
+    if not candidates:
+        return None
+    fresh = [path for path in group.paths if not found[path]]
+    if fresh and shapes and not group_rules.counts_apart(spec.plan, group):
+        with in_group(group):
+            raise NfoptError(
+                f"{some(fresh)} would start afresh in the middle of {group.cls.__name__}'s run, "
+                "whose state is for the whole group. Give them a group of their own; or, to start "
+                "the whole group again, name all of it in reset."
+            )
+    # A group's key is its first path, so that of the group which these came from is the nearest.
+    return candidates[max(candidates)]
+
+
 def fits(spec: StateSpec, path: str, old: ParamState, lead: tuple[int, ...]) -> bool:
     """Whether the parameter would keep that state, whose buffers have the leading axes `lead`."""
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(jnp.shape(x)[len(lead) :], float), old)
-    return bool(_carried(spec, path, shapes | {"step": 0}))
+    return bool(jax.eval_shape(functools.partial(_carried, spec, path), shapes | {"step": 0}))
 
 
 def _carried(spec: StateSpec, path: str, old: ParamState) -> ParamState:
     """What a parameter keeps of its old state: nothing, unless all its rule's buffers fit."""
     shapes, compensation = spec.param_states[path], (COMPENSATION, COMPENSATION + SCALE)
+    old = _converted(spec, path, old)
     in_use = {name for wrapper in spec.plan.wrappers for name in wrapper.cls.buffers}
     any_wrappers = {name for wrapper in WRAPPERS.values() for name in wrapper.buffers}
     if spec.plan.group_of[path].modifiers.hyperball:
@@ -133,6 +162,28 @@ def _carried(spec: StateSpec, path: str, old: ParamState) -> ParamState:
     same_format = all((name in old) == (name in shapes) for name in compensation)
     usable = [n for n in shapes if n in old and (same_format or n not in compensation)]
     return {name: old[name] for name in usable if _fits(old[name], shapes[name])}
+
+
+def _converted(spec: StateSpec, path: str, old: ParamState) -> ParamState:
+    """The state with the rule's optional buffers as they are now, and in or out of int8."""
+    leaf, shapes, state = spec.plan.leaves[path], spec.param_states[path], dict(old)
+    for name, source in leaf.group.cls.optional_buffers.items():
+        for end in ("", SCALE):
+            if name not in shapes:
+                state.pop(name + end, None)
+            elif name not in old and source + end in old:
+                state[name + end] = old[source + end]
+    for name, form in leaf.store.formats.items():
+        was_int8 = name + SCALE in state
+        if was_int8 != isinstance(form, Int8) and _fits(state.get(name), shapes[name]):
+            before = (Int8 if was_int8 else Format)(name, form.signed, form.dtype)
+            state |= _recoded(before, form, offload.fetch({k: state.pop(k) for k in before.keys}))
+    return state
+
+
+@jax.jit(static_argnums=(0, 1))
+def _recoded(before: Format, after: Format, stored: ParamState) -> ParamState:
+    return after.encode(before.decode(stored), half_way)
 
 
 def _fits(state: PyTree, shapes: PyTree) -> bool:

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -65,10 +65,11 @@ class CompiledStep:
         self.spec = StateSpec(plan)
         self.traced = False  # whether the caller's compiled code holds the plan
         self.wrapped = False  # whether another optimizer has been built on the plan
+        self.version = 0  # It rises with each change that `live` does not hold.
         self._compiled: Callable[..., tuple[Params, States]] | None = None
         # Top-level numbers that were set later. They are arguments of the compiled step, so that
         # setting one at every step of an eager loop does not compile every step.
-        self._live: dict[str, Any] = {}
+        self.live: dict[str, Any] = {}
 
     @property
     def plan(self) -> Plan:
@@ -76,6 +77,19 @@ class CompiledStep:
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_compiled": None, "traced": False}
+
+    def note_trace(self) -> None:
+        """Remembers if the caller is compiling, and so will keep today's values."""
+        self.traced = self.traced or _is_under_jit()
+
+    @contextlib.contextmanager
+    def following(self, live: dict[str, Any]) -> Iterator[None]:
+        """For tracing code that takes `live` as an argument, and is remade for each `version`."""
+        before, self.live = (self.live, self.traced), live
+        try:
+            yield
+        finally:
+            self.live, self.traced = before
 
     def read(self, params: Flat, states: States, grads: Flat | None = None) -> Inputs:
         """The checked arrays. Without gradients, they may have a device axis."""
@@ -91,8 +105,8 @@ class CompiledStep:
         if would_wrap(itr):
             raise NfoptError(f"itr is {itr}, which JAX's integers cannot hold. Pass float(itr).")
         changes = overriding.resolve(self.plan, overrides)
-        for group in self.plan.active if self._live else ():
-            inherited = {name: x for name, x in self._live.items() if group.takes_from_top(name)}
+        for group in self.plan.active if self.live else ():
+            inherited = {name: x for name, x in self.live.items() if group.takes_from_top(name)}
             changes[group.name] = inherited | changes.get(group.name, {})
         return StepArguments(itr, *jax.tree.map(_float_if_large, (changes, keywords)))
 
@@ -105,6 +119,7 @@ class CompiledStep:
         placement: Placement | None = None,
     ) -> tuple[Params, States]:
         """Runs the task, compiled. The results have the form and the place of the inputs."""
+        self.note_trace()
         program = _Program(task, tuple(wrappers), placement or Placement(), returns_states=True)
         if any(group.has_matrix_rule for group in self.plan.active):
             program, inputs = self._with_shardings(program, inputs)
@@ -118,7 +133,6 @@ class CompiledStep:
         return self._call(program, inputs, arguments)[0]
 
     def _call(self, program: _Program, inputs: Inputs, arguments: StepArguments) -> PyTree:
-        self.traced = self.traced or _is_under_jit()
         if self._compiled is None:
             self._compiled = jax.jit(functools.partial(_enter, self.spec), static_argnums=0)
         with _allow_scalar_transfers(inputs, arguments):
@@ -156,25 +170,33 @@ class CompiledStep:
         """Swaps in a plan with another value for a top-level hyperparameter."""
         old, plan = self.plan, with_top(self.plan, name, value)
         heirs = [group for group in old.active if group.takes_from_top(name)]
+        if not hypers.is_same(old.top_values().get(name), value):
+            self._require_unheld(name)
         hyper = declared(old.rule).get(name) if heirs else None
         was_number = hyper and all(hyper.varies(group.hypers[name]) for group in heirs)
         if hyper and hyper.kind == "number" and was_number and hypers.is_number(value):
             # Such a number can be traced, so no buffer's shape depends on it.
             self.spec = self.spec.for_same_buffers(plan)
-            self._live[name] = value
+            self.live = self.live | {name: value}
         else:
             layout_checks.check(plan)
             self.spec = self._checked(StateSpec(plan))
-            self._live, self._compiled = {}, None
+            self.live, self._compiled, self.version = {}, None, self.version + 1
 
         if not heirs and name != "betas" and plan.wrappers == old.wrappers:
-            _warn(f"No group inherits {name} from the top level, so setting it does nothing.")
-        elif self.wrapped:
-            _warn(f"A wrapper of this optimizer keeps the old {name}. Set it on the wrapper.")
-        elif self.traced:
-            _warn(
-                f"step has been traced, and compiled code keeps the old {name}. To change it "
-                f"without recompiling, pass overrides={{{name!r}: value}} to step."
+            message = f"No group inherits {name} from the top level, so setting it does nothing."
+            warnings.warn(message, stacklevel=3)
+
+    def _require_unheld(self, name: str) -> None:
+        if self.wrapped:
+            raise NfoptError(
+                f"A wrapper of this optimizer would keep the old {name}. Set it on the wrapper, or "
+                "on a copy.copy of this one."
+            )
+        if self.traced and not _is_under_jit():
+            raise NfoptError(
+                f"step has been traced, and your compiled code would keep the old {name}. Pass "
+                f"overrides={{{name!r}: value}} to step, or build a new optimizer."
             )
 
     def _checked(self, spec: StateSpec) -> StateSpec:
@@ -200,10 +222,6 @@ def _allow_scalar_transfers(
     if all(isinstance(x, jax.Array) for x in arrays):
         return jax.transfer_guard("allow")
     return contextlib.nullcontext()
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=4)
 
 
 def _pin_counts(whole: NamedSharding, x: jax.Array) -> jax.Array:

@@ -63,7 +63,8 @@ def make_states(
         make = _jit(functools.partial(_make_group_state, plan, group), wanted)
         group_rules.merge(group, make({p: given[p] for p in group.paths}), param_states, shared)
     for path, param in (params or {}).items() if follows else ():
-        if isinstance(param, jax.core.Tracer):  # whose sharding only XLA may know
+        if isinstance(param, jax.core.Tracer) and path not in plan.tree.state_specs:
+            # Only XLA may know its sharding.
             tie = functools.partial(_tie, param)
             param_states[path] = jax.tree.map(tie, param_states[path], spec.axes[path])
     return spec.join(param_states, shared)

@@ -82,7 +82,7 @@ def _update_one(
 def _check_sparse(group: Group, path: str) -> None:
     with in_group(group, path):
         require_rowwise(group.cls, "take a SparseGrad")
-        if name := group.modifiers.over_layers:
+        if name := "project" if callable(group.modifiers.project) else group.modifiers.over_layers:
             raise NfoptError(
                 f"{name} needs all of a layer, so it cannot take a SparseGrad. Put the table in a "
                 f"group with {name}: false."

@@ -1,7 +1,7 @@
 """One parameter's update, from the stored arrays back to them."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -14,9 +14,11 @@ from nfopt.arrays.dtypes import cast_like, maths_dtype
 from nfopt.arrays.sparse import Grad, values_of
 from nfopt.backend.branches import Gate, both, select
 from nfopt.errors import NfoptError
-from nfopt.hypers import Hypers
+from nfopt.hypers import Hypers, cast
 from nfopt.modifiers.cautious import cautious, cautious_decay
 from nfopt.modifiers.hyperball import RADIUS, on_hyperball
+from nfopt.modifiers.projection import projected
+from nfopt.modifiers.settings import DECAY_RATE
 from nfopt.plan.leaves import Leaf
 from nfopt.rules.base import Buffers, Result, descend
 from nfopt.storage.rows import Rows
@@ -41,6 +43,8 @@ def update(
     state = prepare(leaf, param, state, t, gate)
     weights, buffers = leaf.store.load(param, state, rows, functools.partial(_bound, leaf, hypers))
     take_step = functools.partial(_take_step, leaf, hypers, t, direction)
+    if leaf.group.modifiers.project is not None:
+        take_step = functools.partial(_project, leaf, rows.take(param), take_step)
     inputs = weights, values_of(grad), buffers
     made = Update(rows, t, take_step, *inputs, take_step(*inputs))
     return *leaf.store.save(param, state, leaf.seed, made), made
@@ -81,10 +85,21 @@ def _take_step(
     if modifiers.hyperball and radius is not None:
         after, move, decay, found = on_hyperball(weights, u, rule.lr, leaf.spread(radius), axes)
         return Step(after, new | {RADIUS: found.reshape(radius.shape)}, 1, move, decay, mask)
-    decay = rule.decay_share(buffers, t)
+    is_by_rate = modifiers.weight_decay_rate is not None
+    decay = cast(hypers[DECAY_RATE], dtype) if is_by_rate else rule.decay_share(buffers, t)
     if modifiers.cautious_decay and decay is not None:
         decay = cautious_decay(decay, u, weights)
     return Step(descend(weights, u, rule.lr, decay), new, rule.lr, u, decay, mask)
+
+
+def _project(
+    leaf: Leaf, param: Array, take_step: Callable[..., Step], weights: Array, *rest: Any
+) -> Step:
+    """The step, with the projection as a part of its move."""
+    step = take_step(weights, *rest)
+    after = projected(leaf.group.modifiers.project, step.weights, param, leaf.layout)
+    move = step.rate * step.direction + (step.weights - after)
+    return step._replace(weights=after, rate=1, direction=move)
 
 
 def _call_rule(

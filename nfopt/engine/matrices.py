@@ -6,6 +6,7 @@ own. Each device works out the directions of its share, and XLA brings them back
 
 import collections
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Hashable, Iterator, Mapping
@@ -16,6 +17,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import PartitionSpec
 
+from nfopt.arrays import shardings
 from nfopt.arrays.counts import increment
 from nfopt.arrays.dtypes import maths_dtype
 from nfopt.arrays.layouts import Layout
@@ -42,6 +44,36 @@ class _Member(NamedTuple):
     param_spec: PartitionSpec | None
     input_spec: PartitionSpec | None  # of the input of `matrix_part`
     buffer_specs: tuple[tuple[str, PartitionSpec], ...]
+
+
+class _Stack(NamedTuple):
+    """A parameter's axes of layers as one, in which each device's matrices lie together.
+
+    Attributes:
+        parts, shares: For each axis, into how many parts it is split, and the length of one.
+    """
+
+    parts: tuple[int, ...]
+    shares: tuple[int, ...]
+
+    @classmethod
+    def of(cls, member: _Member, param: Array) -> "_Stack":
+        mesh, spec = shardings.spread_over(param), dict(enumerate(member.input_spec or ()))
+        axes = member.layout.axes("s")
+        parts = [shardings.parts(mesh, spec.get(axis)) if mesh else 1 for axis in axes]
+        shares = (param.shape[axis] // n for axis, n in zip(axes, parts, strict=True))
+        return cls(tuple(parts), tuple(shares))
+
+    def flatten(self, x: Array) -> Array:
+        rank, rest = len(self.parts), x.shape[len(self.parts) :]
+        x = x.reshape(*itertools.chain(*zip(self.parts, self.shares, strict=True)), *rest)
+        return jnp.moveaxis(x, range(0, 2 * rank, 2), range(rank)).reshape(-1, *rest)
+
+    def unflatten(self, x: Array) -> Array:
+        rank, rest = len(self.parts), x.shape[1:]
+        x = x.reshape(*self.parts, *self.shares, *rest)
+        x = jnp.moveaxis(x, range(rank), range(0, 2 * rank, 2))
+        return x.reshape(*map(operator.mul, self.parts, self.shares), *rest)
 
 
 class _Arguments(NamedTuple):
@@ -133,7 +165,7 @@ def _before(
     stack = member.layout.lengths("s", param.shape)
     scale = jnp.broadcast_to(1.0 if leaf.scale is None else leaf.scale, stack)
     arguments = _Arguments(*rest, jnp.full(stack, t, dtype), scale)
-    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[len(stack) :]), arguments), buffers | done
+    return jax.tree.map(_Stack.of(member, param).flatten, arguments), buffers | done
 
 
 def _on_matrices(
@@ -161,8 +193,8 @@ def _on_matrices(
 
 def _after(member: _Member, layers: Layers, param: Array, made: Result, old: Buffers) -> Result:
     """The results of `matrix_part`, with the axes and the shardings of what they replace."""
-    stack, specs = member.layout.lengths("s", param.shape), dict(member.buffer_specs)
-    u, new = jax.tree.map(lambda x: x.reshape(*stack, *x.shape[1:]), made)
+    specs = dict(member.buffer_specs)
+    u, new = jax.tree.map(_Stack.of(member, param).unflatten, made)
     u, new = layers.join(u, new, param.shape)
     new = {name: constrain(x, specs.get(name), old[name]) for name, x in new.items()}
     return constrain(u, member.param_spec, param), old | new

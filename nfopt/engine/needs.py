@@ -11,6 +11,7 @@ from nfopt.arrays.layouts import Layout, Shape
 from nfopt.engine import group_rules
 from nfopt.jaxprs.mixing import mixing
 from nfopt.jaxprs.trace import Trace
+from nfopt.modifiers.projection import is_by_unit
 from nfopt.plan.group import Group, in_group
 from nfopt.plan.plan import Plan
 from nfopt.plan.readings import Need, essence
@@ -31,7 +32,9 @@ class Needs:
         if key not in self._known:
             with in_group(group, path):
                 own = self._of_rule(group, self.plan.trained[path].update(shape=shape))
-            self._known[key] = max(own, Need.STACK if group.modifiers.over_layers else Need.NOTHING)
+            by_layer = Need.STACK if group.modifiers.over_layers else Need.NOTHING
+            by_unit = Need.ORDER if is_by_unit(group.modifiers.project) else Need.NOTHING
+            self._known[key] = max(own, by_layer, by_unit)
         return self._known[key]
 
     def _of_rule(self, group: Group, param: jax.ShapeDtypeStruct) -> Need:
@@ -72,6 +75,8 @@ class Needs:
             return True
         if self.of(path) is Need.STACK:
             return essence(old, shape, Need.STACK) == essence(new, shape, Need.STACK)
+        if is_by_unit(group.modifiers.project):
+            old, new = (x or Layout.of("i*o", shape) for x in (old, new))
         if old and new:
             are_vectors = group.has_matrix_rule and not (old.is_matrix or new.is_matrix)
             is_by_element = are_vectors and not group.modifiers.over_layers

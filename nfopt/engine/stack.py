@@ -12,7 +12,7 @@ from nfopt.arrays.dtypes import cast_like
 from nfopt.arrays.sparse import Grad, is_sparse
 from nfopt.backend.branches import Gate, detach_unless, select
 from nfopt.backend.scalars import pool_scalars
-from nfopt.engine import group
+from nfopt.engine import group, group_rules
 from nfopt.engine.placement import Placement
 from nfopt.errors import NfoptError
 from nfopt.plan.group import WrapperSpec
@@ -130,6 +130,9 @@ def find_eval_weights(job: Job, data: StepData) -> StepData:
         elif name := leaf.group.cls.eval_offset:
             offset = leaf.store.formats[name].decode(offload.fetch(state))
             params[path] = cast_like(leaf.store.read(param, state) + offset, param)
+    for own in (x for x in job.plan.active if x.has_group_rule and not job.wrappers):
+        averages = group_rules.find_averages(job.plan, own, data)
+        params.update({path: cast_like(x, params[path]) for path, x in averages.items()})
     return data.replace(params=params)
 
 
@@ -147,5 +150,5 @@ def check_keywords(wrappers: Wrappers, keywords: Mapping[str, Any]) -> None:
             raise NfoptError(
                 f"step got {keyword}, which only {cls.__name__} reads. Add it or drop that."
             )
-    for depth, cls in enumerate(used):
-        cls.check_call(keywords, outer=used[:depth])
+    for cls in used:
+        cls.check_call(keywords)

@@ -36,6 +36,12 @@ def param_shardings(plan: Plan, params: PyTree, mesh: Any) -> Mapping[str, Any]:
     if mesh is not None:
         specs = plan.tree.specs if params is None else boxes.specs(params)
         for path in specs.keys() & plan.trained.keys():
+            if placed.get(path) is None and isinstance(specs[path], boxes.Logical):
+                raise NfoptError(
+                    f"Parameter {path!r} has the logical axes {tuple(specs[path])}, and no rules "
+                    "say what they stand for. Call state_shardings(params, mesh=mesh) inside "
+                    "nn.logical_axis_rules(rules)."
+                )
             if placed.get(path) is None:
                 placed[path] = _checked(path, plan.trained[path].shape, mesh, specs[path])
     elif not any(isinstance(x, NamedSharding) for x in placed.values()):
@@ -43,7 +49,7 @@ def param_shardings(plan: Plan, params: PyTree, mesh: Any) -> Mapping[str, Any]:
     return placed
 
 
-def _checked(path: str, shape: tuple[int, ...], mesh: Any, spec: PartitionSpec) -> NamedSharding:
+def _checked(path: str, shape: tuple[int, ...], mesh: Any, spec: Any) -> NamedSharding:
     with located(f"Parameter {path!r}, sharded as {spec}"):
         for name in shardings.axes_in(spec):
             shardings.axis_names(mesh, name)
@@ -58,7 +64,8 @@ def _checked(path: str, shape: tuple[int, ...], mesh: Any, spec: PartitionSpec) 
 
 def fsdp_shardings(plan: Plan, params: PyTree, mesh: Any, names: tuple[Any, ...]) -> dict[str, Any]:
     """By path: a param's own sharding if that names a mesh axis, and else a split over `names`."""
-    specs, parts, found, undivided = boxes.specs(params), shardings.parts(mesh, names), {}, []
+    specs, parts = boxes.on_mesh_axes(boxes.specs(params)), shardings.parts(mesh, names)
+    found, undivided = {}, []
     for path, leaf in Flat.of(params).leaves.items():
         if leaf is None:
             continue
@@ -118,6 +125,8 @@ class Placer:
     def of_buffer(self, path: str, buffer: Any, axes: Axes) -> Sharding | None:
         of_param: Any = self.of_params.get(path)
         param = self.plan.trained[path]
+        if self.mesh is not None and (asked := self.plan.tree.state_specs.get(path)) is not None:
+            of_param = _checked(path, param.shape, self.mesh, asked)
         own = shardings.follow(of_param, axes, param.ndim)
         if isinstance(own, NamedSharding) and (own is not of_param or buffer.shape != param.shape):
             # An axis may have become shorter, as from values to their blocks' scales.

@@ -17,11 +17,11 @@ from nfopt.engine.packing import Packed, Packing, States, pack, unpack
 from nfopt.engine.state_shardings import Placer
 from nfopt.errors import NfoptError, some
 from nfopt.jaxprs.trace import Trace
-from nfopt.plan.group import in_group
+from nfopt.plan.group import Group, in_group
 from nfopt.plan.params import shape_message
 from nfopt.plan.plan import Plan
 from nfopt.storage.sketch_store import ERROR
-from nfopt.wrappers.data import OBSERVED, ParamState
+from nfopt.wrappers.data import OBSERVED, ParamState, StepData
 
 
 class _Shapes(NamedTuple):
@@ -66,12 +66,16 @@ class StateSpec:
 
     def __init__(self, plan: Plan) -> None:
         self.plan, self.starts = plan, self._trace_starts(plan)
+        self._averages: dict[str, bool] = {}
         self.param_states = {path: start.shapes for path, start in self.starts.items()}
         self.shared = jax.eval_shape(functools.partial(fresh_shared, plan))
         for group in filter(lambda group: group.has_group_rule, plan.active):
             init = functools.partial(group_rules.init, plan, group, group.values(0, {}))
             state = jax.eval_shape(init, {path: plan.trained[path] for path in group.paths})
             group_rules.merge(group, state, self.param_states, self.shared)
+            if group.modifiers.project is not None and self.has_average(group):
+                with in_group(group):
+                    group.modifiers.refuse_projection(group.cls.__name__)
         for group in plan.active:
             with in_group(group):
                 group.precision.check_applied([self.param_states[path] for path in group.paths])
@@ -90,6 +94,14 @@ class StateSpec:
                 trace = Trace(functools.partial(fresh_state, plan, path), plan.trained[path])
                 twins[leaf.store] = Start(path, trace.shapes, trace.fills())
         return {path: twins[leaf.store] for path, leaf in plan.leaves.items()}
+
+    def has_average(self, group: Group) -> bool:
+        """Whether the group's rule keeps other weights for evaluation."""
+        if group.has_group_rule and group.name not in self._averages:
+            data = StepData(self.plan.trained, self.param_states, self.shared, {}, None)
+            find = functools.partial(group_rules.find_averages, self.plan, group)
+            self._averages[group.name] = bool(jax.eval_shape(find, data))
+        return bool(self._averages.get(group.name, group.cls.eval_offset))
 
     def for_same_buffers(self, plan: Plan) -> "StateSpec":
         """This spec, for a plan that differs only in numbers."""

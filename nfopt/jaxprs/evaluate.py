@@ -40,8 +40,7 @@ class Evaluator(Walker[Any]):
         if call.kind == "jit":
             return self.run_body(call, 0, inputs)
         if call.kind == "remat":
-            options = {"policy": params["policy"], "prevent_cse": bool(params["prevent_cse"])}
-            return jax.checkpoint(functools.partial(typed, 0), **options)(*inputs)
+            return jax.checkpoint(functools.partial(typed, 0), **call.remat_options)(*inputs)
         if call.kind == "cond":
             branches = [functools.partial(typed, number) for number in range(len(call.bodies))]
             return jax.lax.switch(inputs[0], branches, *inputs[1:])

@@ -127,8 +127,7 @@ class Rewriter(Walker[Any]):
             if call.kind == "jit":
                 return body(inputs, nudges)
             if call.kind == "remat":
-                options = {"policy": params["policy"], "prevent_cse": bool(params["prevent_cse"])}
-                return jax.checkpoint(body, **options)(inputs, nudges)
+                return jax.checkpoint(body, **call.remat_options)(inputs, nudges)
             if call.kind == "scan":
                 return self._scan(call, inputs, nudges, place, use)
             if call.kind == "cond" and not params.get("branches_platforms"):

@@ -42,9 +42,17 @@ class Call(NamedTuple):
     constants: int = 0
     carries: int = 0
 
+    @property
+    def remat_options(self) -> dict[str, Any]:
+        """The keywords of `jax.checkpoint` that make a remat again."""
+        params = getattr(self.equation.params.get("_prim"), "params", self.equation.params)
+        return {"policy": params["policy"], "prevent_cse": bool(params.get("prevent_cse", True))}
+
 
 def as_call(equation: Equation) -> Call | None:
     kind, params = _KINDS.get(equation.primitive.name), equation.params
+    if type(params.get("_prim")).__name__ == "RematTraced":  # with `jax_remat3`
+        return Call("remat", equation, (params["_prim"].jaxpr,))
     if kind is None:
         return None
     if kind == "cond":

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from nfopt.arrays import boxes, offload
 from nfopt.arrays.trees import RESERVED, Flat, PyTree
-from nfopt.compat import nfnets_classes, nfnets_dtypes
+from nfopt.compat import nfnets_classes, nfnets_dtypes, nfnets_readings
 from nfopt.compat.nfnets_states import upgrade_states
 from nfopt.engine import forms, layout_checks, stack
 from nfopt.engine.compiled import CompiledStep, Inputs
@@ -73,6 +73,7 @@ class Optimizer(Holder):
         layout_checks.check(plan)
         if self._nfopt_promotes:
             nfnets_dtypes.refuse_rounding(plan)
+            nfnets_readings.check(plan)
         vars(self).update(_nfopt_engine=CompiledStep(plan), _held=None)
         for name in self._hyperparameters:
             vars(self).pop(name, None)
@@ -207,10 +208,12 @@ class Optimizer(Holder):
         Args:
             params: The parameters as they are now.
             old_states: Those of an nfopt optimizer, of optax's SGD, Adam, AdamW, Adamax, LAMB or
-                Lion, or PyTorch's nested like the params. A warning names what of theirs is lost.
-            reset: Globs for parameters that start afresh though they fit, such as a new head.
+                Lion, or PyTorch's nested like the params. If a part of theirs fits nowhere and a
+                parameter lacks its state, that is an error.
+            reset: Globs for parameters that start afresh though they fit, such as a new head. A
+                moving average that is plainly another array's is an error, unless this is `[]`.
             count: The count of updates, which the schedules see: 0 starts them again. By default
-                the old one, with a warning if a schedule has ended by then.
+                the old one, which is an error if a schedule has ended by then.
         """
         options = adopting.options(self._plan, reset, count)
         return adopting.adopted(engine_of(self).spec, params, old_states, options)
@@ -241,10 +244,10 @@ class Optimizer(Holder):
     def eval_params(self, params: PyTree, states: States) -> PyTree:
         """The weights to evaluate: the EMA, else Lookahead's slow weights, else `params`.
 
-        Without those wrappers, a group of `ScheduleFreeAdamW` gives its averaged weights.
+        Without those wrappers, a schedule-free group gives its averaged weights.
         """
         wrapper = self._plan.wrapper_with(lambda cls: cls.has_eval_weights)
-        if not (wrapper or any(group.cls.eval_offset for group in self._plan.active)):
+        if not (wrapper or any(map(engine_of(self).spec.has_average, self._plan.active))):
             return params
         engine, tree, wrappers = engine_of(self), Flat.of(params), [wrapper] if wrapper else []
         inputs, arguments = engine.read(tree, boxes.unboxed(states)), engine.arguments(None, None)

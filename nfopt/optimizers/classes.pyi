@@ -22,6 +22,7 @@ class _Options(TypedDict, total=False):
     cautious: bool | None
     cautious_decay: bool | None
     hyperball: bool | None
+    project: Mapping[str, float] | str | Callable[[Any], Any] | None
     groups: Sequence[Mapping[str, Any]] | Mapping[str, Mapping[str, Any]] | None
     lr_scales: Mapping[str, Any] | None
     replicated: bool | None
@@ -32,7 +33,8 @@ class SGD(_Builtin):
     def __init__(
         self, params: Any, lr: _Number, weight_decay: _Number | None = None,
         momentum: _Number | None = None, dampening: _Number = 0, nesterov: bool | None = None, *,
-        sketch: float | Mapping[str, Any] | None = None, **options: Unpack[_Options]
+        sketch: float | Mapping[str, Any] | None = None, weight_decay_rate: _Number | None = None,
+        **options: Unpack[_Options]
     ) -> None: ...
 
 class SGD_AGC(_Builtin):
@@ -40,8 +42,8 @@ class SGD_AGC(_Builtin):
     def __init__(
         self, params: Any, lr: _Number, weight_decay: _Number | None = None,
         momentum: _Number | None = None, dampening: _Number = 0, nesterov: bool | None = None,
-        clipping: _Number | None = 0.01, eps: _Number = 0.001, unit_axis: int | None = None,
-        **options: Unpack[_Options]
+        clipping: _Number | None = 0.01, eps: _Number = 0.001, unit_axis: int | None = None, *,
+        weight_decay_rate: _Number | None = None, **options: Unpack[_Options]
     ) -> None: ...
 
 class Adafactor(_Builtin):
@@ -59,7 +61,7 @@ class Adagrad(_Builtin):
     def __init__(
         self, params: Any, lr: _Number, eps: _Number = 1e-10, initial_accumulator: _Number = 0,
         weight_decay: _Number | None = None, *, sketch: float | Mapping[str, Any] | None = None,
-        **options: Unpack[_Options]
+        weight_decay_rate: _Number | None = None, **options: Unpack[_Options]
     ) -> None: ...
 
 class Adam(_Builtin):
@@ -69,7 +71,8 @@ class Adam(_Builtin):
         eps: _Number = 1e-08, weight_decay: _Number | None = None, use_adamw: bool | None = None,
         amsgrad: bool | None = False, eps_root: _Number = 0, nesterov: bool | None = False, *,
         betas: tuple[_Number | None, _Number | None] | None = None,
-        sketch: float | Mapping[str, Any] | None = None, **options: Unpack[_Options]
+        sketch: float | Mapping[str, Any] | None = None, weight_decay_rate: _Number | None = None,
+        **options: Unpack[_Options]
     ) -> None: ...
 
 class AdamW(_Builtin):
@@ -79,7 +82,8 @@ class AdamW(_Builtin):
         eps: _Number = 1e-08, weight_decay: _Number | None = 0.01, use_adamw: bool | None = True,
         amsgrad: bool | None = False, eps_root: _Number = 0, nesterov: bool | None = False, *,
         betas: tuple[_Number | None, _Number | None] | None = None,
-        sketch: float | Mapping[str, Any] | None = None, **options: Unpack[_Options]
+        sketch: float | Mapping[str, Any] | None = None, weight_decay_rate: _Number | None = None,
+        **options: Unpack[_Options]
     ) -> None: ...
 
 class Adamax(_Builtin):
@@ -87,14 +91,15 @@ class Adamax(_Builtin):
     def __init__(
         self, params: Any, lr: _Number = 0.002, beta1: _Number = 0.9, beta2: _Number = 0.999,
         eps: _Number = 1e-08, weight_decay: _Number | None = None, *,
-        betas: tuple[_Number | None, _Number | None] | None = None, **options: Unpack[_Options]
+        betas: tuple[_Number | None, _Number | None] | None = None,
+        weight_decay_rate: _Number | None = None, **options: Unpack[_Options]
     ) -> None: ...
 
 class Fromage(_Builtin):
     """Frobenius matched gradient descent: each array moves by a share `lr` of its own norm."""
     def __init__(
         self, params: Any, lr: _Number, weight_decay: _Number | None = None, eps: _Number = 1e-05,
-        **options: Unpack[_Options]
+        *, weight_decay_rate: _Number | None = None, **options: Unpack[_Options]
     ) -> None: ...
 
 class LAMB(_Builtin):
@@ -102,7 +107,8 @@ class LAMB(_Builtin):
     def __init__(
         self, params: Any, lr: _Number, beta1: _Number = 0.9, beta2: _Number = 0.999,
         eps: _Number = 1e-06, weight_decay: _Number | None = None, eps_root: _Number = 0, *,
-        betas: tuple[_Number | None, _Number | None] | None = None, **options: Unpack[_Options]
+        betas: tuple[_Number | None, _Number | None] | None = None,
+        weight_decay_rate: _Number | None = None, **options: Unpack[_Options]
     ) -> None: ...
 
 class LARS(_Builtin):
@@ -110,7 +116,8 @@ class LARS(_Builtin):
     def __init__(
         self, params: Any, lr: _Number, weight_decay: _Number | None = None,
         trust_coefficient: _Number = 0.001, eps: _Number = 0, momentum: _Number | None = 0.9,
-        nesterov: bool | None = False, **options: Unpack[_Options]
+        nesterov: bool | None = False, *, weight_decay_rate: _Number | None = None,
+        **options: Unpack[_Options]
     ) -> None: ...
 
 class Lion(_Builtin):
@@ -119,7 +126,8 @@ class Lion(_Builtin):
         self, params: Any, lr: _Number, beta1: _Number = 0.9, beta2: _Number = 0.99,
         weight_decay: _Number | None = 0.001, *,
         betas: tuple[_Number | None, _Number | None] | None = None,
-        sketch: float | Mapping[str, Any] | None = None, **options: Unpack[_Options]
+        sketch: float | Mapping[str, Any] | None = None, weight_decay_rate: _Number | None = None,
+        **options: Unpack[_Options]
     ) -> None: ...
 
 class Muon(_Builtin):
@@ -128,7 +136,8 @@ class Muon(_Builtin):
         self, params: Any, lr: _Number, momentum: _Number = 0.95,
         weight_decay: _Number | None = None, nesterov: bool | None = True, scale: Any = "original",
         ns_steps: int = 5, eps: _Number = 1e-07, stack_axes: int | None = None,
-        coefficients: Any = "original", **options: Unpack[_Options]
+        coefficients: Any = "original", *, weight_decay_rate: _Number | None = None,
+        **options: Unpack[_Options]
     ) -> None: ...
 
 class NorMuon(_Builtin):
@@ -137,7 +146,8 @@ class NorMuon(_Builtin):
         self, params: Any, lr: _Number, momentum: _Number = 0.95,
         weight_decay: _Number | None = None, nesterov: bool | None = True, scale: Any = "original",
         ns_steps: int = 5, eps: _Number = 1e-07, stack_axes: int | None = None,
-        coefficients: Any = "original", beta2: _Number = 0.95, **options: Unpack[_Options]
+        coefficients: Any = "original", beta2: _Number = 0.95, *,
+        weight_decay_rate: _Number | None = None, **options: Unpack[_Options]
     ) -> None: ...
 
 class RMSProp(_Builtin):
@@ -145,7 +155,8 @@ class RMSProp(_Builtin):
     def __init__(
         self, params: Any, lr: _Number, decay: _Number, momentum: _Number | None = None,
         weight_decay: _Number | None = None, eps: _Number = 1e-08, *,
-        sketch: float | Mapping[str, Any] | None = None, **options: Unpack[_Options]
+        sketch: float | Mapping[str, Any] | None = None, weight_decay_rate: _Number | None = None,
+        **options: Unpack[_Options]
     ) -> None: ...
 
 class SOAP(_Builtin):
@@ -154,7 +165,8 @@ class SOAP(_Builtin):
         self, params: Any, lr: _Number, beta1: _Number = 0.95, beta2: _Number = 0.95,
         eps: _Number = 1e-08, weight_decay: _Number | None = 0.01, precondition_frequency: int = 10,
         max_precond_dim: int = 10000, stack_axes: int | None = None, *,
-        betas: tuple[_Number | None, _Number | None] | None = None, **options: Unpack[_Options]
+        betas: tuple[_Number | None, _Number | None] | None = None,
+        weight_decay_rate: _Number | None = None, **options: Unpack[_Options]
     ) -> None: ...
 
 class ScheduleFreeAdamW(_Builtin):
@@ -163,7 +175,8 @@ class ScheduleFreeAdamW(_Builtin):
         self, params: Any, lr: _Number = 0.0025, beta1: _Number = 0.9, beta2: _Number = 0.999,
         eps: _Number = 1e-08, weight_decay: _Number | None = None, warmup_steps: _Number = 0,
         r: _Number = 0, weight_lr_power: _Number = 2, *,
-        betas: tuple[_Number | None, _Number | None] | None = None, **options: Unpack[_Options]
+        betas: tuple[_Number | None, _Number | None] | None = None,
+        weight_decay_rate: _Number | None = None, **options: Unpack[_Options]
     ) -> None: ...
 
 class SAM(Wrapped):

@@ -32,7 +32,8 @@ def rule_class(rule: type[Rule]) -> type[Optimizer]:
         Optimizer.__init__(self, params, top, **options)
 
     betas = ("betas",) if {"beta1", "beta2"} <= declared(rule).keys() else ()
-    storage = tuple(key for key in ENGINE_KEYS if key != "sketch" or rule.rowwise)
+    left_out = (*declared(rule), *["sketch"] * (not rule.rowwise))
+    storage = tuple(key for key in ENGINE_KEYS if key not in left_out)
     doc = f"{inspect.getdoc(rule)}\n\nSee `Optimizer` for `params`, `{'`, `'.join(OPTIONS)}`."
     signature = _signature(rule, "params", (*betas, *storage, *OPTIONS))
     RULE_CLASSES[rule] = _class(rule, Optimizer, __init__, signature, __doc__=doc, _rule=rule)

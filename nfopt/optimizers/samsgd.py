@@ -32,6 +32,8 @@ class SAMSGD(SAM):
         cautious: bool | None = None,
         cautious_decay: bool | None = None,
         hyperball: bool | None = None,
+        weight_decay_rate: Any = None,
+        project: Any = None,
     ) -> None:
         rhos: dict[str, dict[str, Any]] = {}
 
@@ -49,6 +51,7 @@ class SAMSGD(SAM):
             groups = type(groups)(for_sgd(index, group) for index, group in enumerate(groups))
         storage = {"sketch": sketch, "state_dtype": state_dtype, "rounding": rounding}
         storage.update(cautious=cautious, cautious_decay=cautious_decay, hyperball=hyperball)
+        storage.update(weight_decay_rate=weight_decay_rate, project=project)
         options = {name: value for name, value in storage.items() if value is not None}
         options.update(groups=groups, lr_scales=lr_scales, replicated=replicated, layouts=layouts)
         sgd = SGD(params, lr, weight_decay, _or_off(momentum), dampening, nesterov, **options)

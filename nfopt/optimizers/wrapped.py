@@ -1,11 +1,13 @@
 """An optimizer inside wrappers, which is again an optimizer."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+import jax.numpy as jnp
+
 from nfopt.arrays.trees import Flat, PyTree
-from nfopt.engine import stack
+from nfopt.engine import forms, stack
+from nfopt.engine.adoption import Options, adopt_along
 from nfopt.engine.compiled import CompiledStep
 from nfopt.engine.packing import States
 from nfopt.errors import NfoptError, located
@@ -20,6 +22,7 @@ class Wrapped(Optimizer):
     """The base of the wrapper classes. It takes the inner optimizer's plan as it is now."""
 
     _wrapper: ClassVar[type[Wrapper]]
+    _inner_run: States | None
 
     def __init__(self, opt: Optimizer, given: Mapping[str, Any], groups: Any = None) -> None:
         with located(self._wrapper.__name__):
@@ -31,16 +34,30 @@ class Wrapped(Optimizer):
             opt._require_plain_step("be wrapped")
             engine = CompiledStep(add_wrapper(opt._plan, self._wrapper, given, groups))
         engine_of(opt).wrapped = True
-        vars(self).update(_nfopt_engine=engine, _held=None, _inner_has_run=opt._plugged_in)
+        run = opt._held if opt._plugged_in else vars(opt).get("_inner_run")
+        vars(self).update(_nfopt_engine=engine, _held=None, _inner_run=run)
 
     def states(self) -> States:
-        if self._held is None and self._inner_has_run:
-            warnings.warn(
-                "These states are fresh, though the wrapped optimizer holds those of a run. To "
-                "carry them over, call opt.plugin(opt.adopt(params, inner.states())) first.",
-                stacklevel=2,
-            )
+        """The held states. At first, they go on from any that were plugged into the inner one."""
+        if self._held is None and self._inner_run is not None:
+            self.plugin(self._adopted(self._inner_run))
         return super().states()
+
+    def plugin(self, states: States) -> None:
+        super().plugin(states)
+        vars(self).update(_inner_run=None)
+
+    def _adopted(self, run: States) -> States:
+        spec, plan, old = engine_of(self).spec, self._plan, forms.as_stored(run)
+        held = spec.state_in(old, next(iter(plan.trained), ""))
+        if wrapper := plan.wrapper_with(lambda x: x.has_eval_weights and x.buffers[0] not in held):
+            raise NfoptError(
+                f"The wrapped optimizer holds a run, and {wrapper.cls.__name__} needs the params "
+                "to go on from it. First call opt.plugin(opt.adopt(params, inner.states()))."
+            )
+        places = plan.tree.shardings
+        zeros = {p: jnp.zeros_like(x, device=places.get(p)) for p, x in plan.trained.items()}
+        return adopt_along(spec, zeros, old, Options(reset=(), count=None))
 
     def sync_lookahead(self, params: PyTree, states: States) -> tuple[PyTree, States]:
         """Makes Lookahead's move now, and returns `(params, states)`. No count changes."""

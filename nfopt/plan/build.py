@@ -116,6 +116,12 @@ def add_wrapper(plan: Plan, wrapper: type[Wrapper], given: Hypers, groups: Any) 
     """The plan with `wrapper` around it."""
     if plan.wrapper_with(lambda cls: cls is wrapper):
         raise NfoptError(f"The optimizer has a {wrapper.__name__} already. Use each wrapper once.")
+    if inner := plan.wrapper_with(lambda cls: wrapper.key in cls.must_enclose):
+        ours, theirs = wrapper.__name__, inner.cls.__name__
+        raise NfoptError(
+            f"It cannot go outside {theirs}, which must get the gradients as they are. Write "
+            f"{theirs}({ours}(opt, ...))."
+        )
     values = hypers.with_defaults(wrapper, hypers.check_all(wrapper, given))
     spec = WrapperSpec(wrapper, values, _by_group(plan, wrapper, {} if groups is None else groups))
     _check_needs(spec)
@@ -200,6 +206,7 @@ def _group(
         raise NfoptError("It has no optimizer. Give it an opt, such as 'Adam', or frozen: true.")
     # Scripts that switch between rules turn off features that only some of them have.
     foreign = {key for other in RULES.values() for key in declared(other)} - set(declared(rule))
+    foreign -= set(ENGINE_KEYS)
     if rule.decay_name != "weight_decay":  # Its own decay would stay on.
         foreign.discard("weight_decay")
     own = {key: value for key, value in own.items() if value is not None or key not in foreign}
@@ -244,7 +251,7 @@ def _complete(group: Group, top: Hypers) -> Group:
     storage = _for_engine(group.rule, given)
     with in_group(group):
         modifiers = Modifiers.parse(storage)
-        given |= modifiers.defaults(group.rule, given)
+        given |= modifiers.defaults(group.rule, given, group.own)
     try:
         values = hypers.with_defaults(group.rule, given)
     except NfoptError as error:

@@ -4,13 +4,13 @@ Neither is ever imported here: a value can only be theirs if the user has import
 """
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from nfopt.errors import NfoptError, brief
 from nfopt.schedules import Schedule
 
-_WITH_MAPPINGS = ("params", "sketch", "state_dtype")  # nfopt's own keys whose values may be one
+_WITH_MAPPINGS = ("params", "sketch", "state_dtype", "project")  # our keys whose values may be one
 
 
 class Unordered(dict[str, Any]):
@@ -64,7 +64,9 @@ def plain_groups(groups: Any) -> Any:
 
 
 def listed_groups(groups: Any) -> Any:
-    """A mapping from names to groups, as a list of named groups. Anything else is unchanged."""
+    """A mapping from names to groups, as a list of named groups; and any sequence as a list."""
+    if isinstance(groups, Sequence) and not isinstance(groups, list | str | bytes):
+        return list(groups)
     if not isinstance(groups, Mapping):
         return groups
     listed = UnorderedGroups() if isinstance(groups, Unordered) else []

@@ -12,8 +12,8 @@ from jax.typing import DTypeLike
 from nfopt.arrays.layouts import Layout, require_rows
 from nfopt.arrays.trees import RESERVED
 from nfopt.errors import located
-from nfopt.hypers import Hypers, cast, evaluate, scale_rate
-from nfopt.modifiers.settings import MODIFIER_KEYS, Modifiers
+from nfopt.hypers import Hypers, cast, evaluate, is_schedule, scale_rate
+from nfopt.modifiers.settings import DECAY_RATE, MODIFIER_KEYS, Modifiers
 from nfopt.plan.readings import Reading
 from nfopt.rules.base import GroupRule, Rule, is_for_matrices
 from nfopt.storage.precision import Precision
@@ -77,9 +77,17 @@ class Group:
         if layout and (is_given or layout.axes("s") or not self.cls.elementwise):
             require_rows(layout, feature)
 
+    @property
+    def settings(self) -> Hypers:
+        """Its rule's hyperparameters, and the modifier that is a number or a schedule too."""
+        rate = self.modifiers.weight_decay_rate
+        return self.hypers if rate is None else {**self.hypers, DECAY_RATE: rate}
+
     def values(self, itr: Any, changes: Hypers) -> dict[str, Any]:
-        """Its hyperparameters at step `itr`, after its overrides."""
-        given = {name: changes.get(name, value) for name, value in self.hypers.items()}
+        """Its `settings` at step `itr`, after its overrides."""
+        given = {name: changes.get(name, value) for name, value in self.settings.items()}
+        if DECAY_RATE not in self.hypers and is_schedule(given.get(DECAY_RATE)):
+            given[DECAY_RATE] = given[DECAY_RATE](itr)
         return scale_rate(evaluate(self.rule, given, itr), changes.get("lr_scale"))
 
     def make_rule(self, values: Hypers, dtype: DTypeLike, scale: Any = None) -> Any:
@@ -87,7 +95,7 @@ class Group:
         values = {name: cast(value, dtype) for name, value in scale_rate(values, scale).items()}
         if isinstance(values.get("lr"), jax.Array):  # It may have a number for each layer.
             values["lr"] = values["lr"].astype(dtype)
-        return self.cls(**values)
+        return self.cls(**{name: values[name] for name in self.hypers})
 
     def takes_from_top(self, name: str) -> bool:
         return self.inherits and name in self.hypers and name not in self.own

@@ -53,6 +53,6 @@ def _missing(group: Group, name: str) -> str | None:
     own: Any = group.rule
     if name == "cautious_decay" and group.modifiers.cautious_decay:
         is_off = group.modifiers.hyperball or group.hypers.get(own.decay_name) is None
-        return own.decay_name if is_off else None
+        return own.decay_name if is_off and group.modifiers.weight_decay_rate is None else None
     other = own.needs.get(name)
     return other if other and group.hypers[other] is None else None

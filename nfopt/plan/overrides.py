@@ -1,12 +1,14 @@
 """Sorting the `overrides` of a step by group and wrapper."""
 
 import functools
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from nfopt.errors import NfoptError, brief, located, suggest
-from nfopt.hypers import NON_NEGATIVE, Hyper, Hypers, declared, split_betas
+from nfopt.hypers import NON_NEGATIVE, Hyper, Hypers, declared, is_same, split_betas
+from nfopt.modifiers.settings import DECAY_RATE, SHARE
 from nfopt.plan.group import Group
 from nfopt.plan.plan import Plan
 
@@ -19,6 +21,7 @@ class _Target:
     cls: Any
     values: Hypers
     on_hyperball: bool = False
+    label: str = ""
 
     @property
     def unused(self) -> str | None:
@@ -30,6 +33,7 @@ class _Target:
         fixed = (*getattr(self.cls, "init_only", ()), self.unused)
         hypers = declared(self.cls).items()
         offer = {n: hyper for n, hyper in hypers if hyper.varies(self.values[n]) and n not in fixed}
+        offer |= {DECAY_RATE: SHARE} if self.values.get(DECAY_RATE) is not None else {}
         return {**offer, "lr_scale": NON_NEGATIVE} if "lr" in offer else offer
 
 
@@ -50,9 +54,6 @@ def resolve(plan: Plan, overrides: Any) -> Changes:
         if name in groups and (name not in fields or isinstance(entry, Mapping))
     }
     changes: Changes = {}
-    with located("overrides"):
-        general = {key: value for key, value in overrides.items() if key not in by_group}
-        _spread(general, plan, plan.active, changes, everywhere=True)
     for name, entry in by_group.items():
         with located(f"overrides for group {name!r}"):
             if not isinstance(entry, Mapping):
@@ -62,6 +63,9 @@ def resolve(plan: Plan, overrides: Any) -> Changes:
             ):
                 raise NfoptError("It is frozen or empty, so it has nothing to override.")
             _spread(entry, plan, [groups[name]], changes, everywhere=False)
+    with located("overrides"):
+        general = {key: value for key, value in overrides.items() if key not in by_group}
+        _spread(general, plan, plan.active, changes, everywhere=True)
     return changes
 
 
@@ -71,11 +75,13 @@ def _spread(
     """Gives each entry to the rules that have its name, or else to the wrappers that do."""
     if not entries:
         return
-    rules = [_Target(x.name, x.rule, x.hypers, x.modifiers.hyperball) for x in groups]
+    rules = [_Target(x.name, x.rule, x.settings, x.modifiers.hyperball, x.name) for x in groups]
     wrappers = []
     for wrapper in plan.wrappers:
         names = [group.name for group in groups] if wrapper.cls.per_group else [None] * everywhere
-        wrappers += [_Target(wrapper.scope(n), wrapper.cls, wrapper.values(n)) for n in names]
+        wrappers += [
+            _Target(wrapper.scope(n), wrapper.cls, wrapper.values(n), label=n or "") for n in names
+        ]
     known = {name: None for target in rules + wrappers for name in target.offer}
     for name, value in split_betas(entries, known).items():
         if name not in known:
@@ -89,7 +95,20 @@ def _spread(
         takers = [x for x in rules if name in x.offer] or [x for x in wrappers if name in x.offer]
         for target in takers:
             target.offer[name].check_argument(name, value)
+        takers = [x for x in takers if name not in changes.get(x.scope, {})]
+        _require_one_value(name, [x for x in takers if x.label and name != "lr_scale"])
+        for target in takers:
             changes.setdefault(target.scope, {})[name] = value
+
+
+def _require_one_value(name: str, takers: list[_Target]) -> None:
+    for one, other in itertools.pairwise(takers):
+        if not is_same(one.values[name], other.values[name]):
+            scale = " To scale every group's rate, pass lr_scale." if name == "lr" else ""
+            raise NfoptError(
+                f"Groups {one.label!r} and {other.label!r} differ in {name}, and one value would "
+                f"replace both.{scale} To set one group's, pass {{{one.label!r}: {{{name!r}: x}}}}."
+            )
 
 
 def _why_not(name: str, targets: list[_Target], known: list[str]) -> str:

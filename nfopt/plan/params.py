@@ -34,6 +34,7 @@ class ParamTree:
     floats: tuple[str, ...] = ()  # the paths of Python floats, which look like parameters
     unboxed: Mapping[str, str] = field(default_factory=dict)  # paths without a box's suffix
     specs: Mapping[str, Any] = field(default_factory=dict)  # the shardings that boxes ask for
+    state_specs: Mapping[str, Any] = field(default_factory=dict)  # and those for buffers alone
     promotes: bool = False  # whether a step makes 16-bit params float32, as in `nfopt.nfnets`
     typed: Mapping[str, str] = field(default_factory=dict)  # the layouts that Equinox's types tell
     verdicts: Mapping[str, Verdict] = field(default_factory=dict)  # a `Model`'s
@@ -85,6 +86,7 @@ def read_params(
     floats = tuple(path for tree in trees for path in _python_floats(tree))
     unboxed = {path: short for tree in trees for path, short in boxes.unboxed_paths(tree).items()}
     asked = {path: spec for tree in trees for path, spec in boxes.specs(tree).items()}
+    apart = {path: spec for tree in trees for path, spec in boxes.state_specs(tree).items()}
     typed = {path: x for tree in trees for path, x in equinox.layer_layouts(tree).items()}
     if any(x.letters and len(x.letters) != read.shapes[p].ndim for p, x in verdicts.items()):
         raise NfoptError(
@@ -92,7 +94,7 @@ def read_params(
             "model from params without that axis, and leave replicated out."
         )
     read = dataclasses.replace(read, floats=floats, unboxed=unboxed, specs=asked)
-    return dataclasses.replace(read, typed=typed, verdicts=verdicts), specs
+    return dataclasses.replace(read, state_specs=apart, typed=typed, verdicts=verdicts), specs
 
 
 def _python_floats(tree: PyTree) -> Iterator[str]:
@@ -182,6 +184,11 @@ def select(
                 f"The {what} at {path!r} has dtype {jnp.result_type(leaf)}; it must be a real "
                 "floating-point array."
             )
+    if what == "gradient" and (lost := [p for p in built.floats if is_trainable(leaves.get(p))]):
+        raise NfoptError(
+            f"The param at {some(lost)} is a Python number, which cannot be trained, and it has a "
+            "gradient. Build the optimizer with jnp.asarray(x) there, or keep it out of the params."
+        )
     if len(chosen) < len(leaves):
         known = built.shapes.keys() | built.others
         if extra := [

@@ -11,6 +11,7 @@ import jax
 from nfopt.arrays.trees import Flat
 from nfopt.errors import NfoptError, nearest
 from nfopt.hypers import Hypers, declared, is_schedule
+from nfopt.modifiers.settings import SHARE
 from nfopt.plan.group import Group, WrapperSpec
 from nfopt.plan.leaves import Leaf, resolve
 from nfopt.plan.params import ParamTree, select
@@ -52,7 +53,7 @@ class Plan:
     @functools.cached_property
     def schedules(self) -> dict[str, Any]:
         """Those in use, under names such as `lr/head` and `decay/ema`."""
-        levels: list[tuple[str, type, Hypers]] = [(x.name, x.cls, x.hypers) for x in self.active]
+        levels: list[tuple[str, type, Hypers]] = [(x.name, x.cls, x.settings) for x in self.active]
         for wrapper in self.wrappers:
             levels.append((wrapper.cls.key, wrapper.cls, wrapper.hypers))
             levels += [(name, wrapper.cls, own) for name, own in wrapper.groups.items()]
@@ -60,7 +61,7 @@ class Plan:
             f"{name}/{owner}": value
             for owner, cls, values in levels
             for name, value in values.items()
-            if is_schedule(value) and declared(cls)[name].varies(value)
+            if is_schedule(value) and declared(cls).get(name, SHARE).varies(value)
         }
 
     @functools.cached_property

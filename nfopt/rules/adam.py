@@ -62,6 +62,7 @@ class Adam(Rule):
     non_negative = ("exp_avg_sq", "max_exp_avg_sq")
     elementwise = rowwise = True
     needs = dict.fromkeys(("nesterov",), "beta1")
+    optional_buffers = dict.fromkeys(("max_exp_avg_sq",), "exp_avg_sq")
 
     def __post_init__(self) -> None:
         if self.amsgrad and self.beta2 is None:

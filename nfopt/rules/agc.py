@@ -5,6 +5,7 @@ from jax import Array
 
 from nfopt.arrays.dtypes import root, widen
 from nfopt.arrays.layouts import Layout, Shape, is_vector
+from nfopt.backend import norms
 from nfopt.errors import NfoptError
 from nfopt.hypers import Scalar, hyper
 from nfopt.rules.base import Buffers, Result
@@ -63,23 +64,27 @@ class SGD_AGC(SGD):
 
     def direction(self, param: Array, grad: Array, buffers: Buffers, t: Array) -> Result:
         if self.clipping is not None:
-            norm, limit = self._norm(grad), self._limit(param)
-            grad = grad * jnp.where(norm > limit, limit / jnp.maximum(norm, 1e-6), 1)
+            length, limit = self._length(grad), self._limit(param)
+            grad = grad * jnp.where(length > limit, limit / jnp.maximum(length, 1e-6), 1)
         return super().direction(param, grad, buffers, t)
 
     def unit_flags(self, param: Array, grad: Array) -> dict[str, Array]:
         if self.clipping is None:
             return {}
-        return {"clipped_units": self._norm(grad) > self._limit(param)}
+        return {"clipped_units": self._length(grad) > self._limit(param)}
 
     def _limit(self, param: Array) -> Array:
         assert self.clipping is not None
-        return self.clipping * jnp.maximum(self._norm(param), self.eps)
+        size = compute_norm(param, self._within_unit(param), keepdims=True)
+        return self.clipping * jnp.maximum(size, self.eps)
 
-    def _norm(self, x: Array) -> Array:
+    def _length(self, grad: Array) -> Array:
+        return norms.norm(widen(grad), self._within_unit(grad)).value.astype(grad.dtype)
+
+    def _within_unit(self, x: Array) -> tuple[int, ...]:
         # With `unit_axis`, a matrix of one input still has a unit for each output.
-        norm = unitwise_norm(x) if self.unit_axis is None else compute_norm(x, 0, keepdims=True)
-        return norm.reshape(norm.shape or (1,) * x.ndim)
+        axes = _within_unit(x.shape) if self.unit_axis is None else (0,)
+        return tuple(range(x.ndim)) if axes is None else axes
 
 
 def compute_norm(x: Array, axis: int | Sequence[int] | None, keepdims: bool) -> Array:
@@ -100,6 +105,11 @@ def unitwise_norm(x: Array) -> Array:
         >>> unitwise_norm(jnp.array([[3.0, 0.0], [4.0, 1.0]])).tolist()
         [[5.0, 1.0]]
     """
-    if sum(length > 1 for length in x.shape) <= 1:
-        return compute_norm(x, None, keepdims=False)
-    return compute_norm(x, 0 if x.ndim <= 3 else tuple(range(x.ndim - 1)), keepdims=True)
+    axes = _within_unit(x.shape)
+    return compute_norm(x, axes, keepdims=axes is not None)
+
+
+def _within_unit(shape: Shape) -> tuple[int, ...] | None:
+    if is_vector(shape, None):
+        return None
+    return (0,) if len(shape) <= 3 else tuple(range(len(shape) - 1))

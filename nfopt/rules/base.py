@@ -39,6 +39,7 @@ class Rule(abc.ABC):  # noqa: B024
         needs: For a hyperparameter that does nothing while another is off, that other.
         layout_name: The hyperparameter that, if it is set, gives `default_layout` the last word.
         unfit_roles: The roles that it refuses, unless a group names them.
+        optional_buffers: Those that `adopt` may drop, each with the one from which it may start.
         reads_path: Whether `init_at` reads the path, so that equal shapes cannot share its result.
     """
 
@@ -54,6 +55,7 @@ class Rule(abc.ABC):  # noqa: B024
     needs: ClassVar[Mapping[str, str]] = {}
     layout_name: ClassVar[str | None] = None
     unfit_roles: ClassVar[tuple[str, ...]] = ()
+    optional_buffers: ClassVar[Mapping[str, str]] = {}
     reads_path: ClassVar[bool] = False
 
     def init(self, param: Array) -> Buffers:
@@ -146,6 +148,11 @@ class GroupRule(Rule):
 
     elementwise = True  # as its `update` is
 
+    @classmethod
+    def is_alike_for_all(cls, values: Hypers) -> bool:
+        """Whether it is sure to take no notice of a parameter's path."""
+        return False
+
     @abc.abstractmethod
     def init_all(self, params: Any, keys: Any, scheduled: Collection[str]) -> GroupState:
         """The first state. `keys` has each path's keys in the tree. The `scheduled` vary."""
@@ -155,6 +162,10 @@ class GroupRule(Rule):
         self, params: Any, grads: Any, state: GroupState, keys: Any
     ) -> tuple[Mapping[str, Array], GroupState]:
         """What to add to each parameter, and the new state."""
+
+    @abc.abstractmethod
+    def find_averages(self, params: Any, state: GroupState, keys: Any) -> Mapping[str, Array]:
+        """The weights to evaluate, by path, if it keeps an average. Otherwise, nothing."""
 
     def update(self, param: Array, grad: Array, buffers: Buffers, t: Array) -> Result:
         return param + grad, buffers
@@ -180,9 +191,9 @@ def corrected(average: Array, beta: Scalar, t: Array) -> Array:
     return average * (1 / bias_correction(beta, t))
 
 
-def trust_ratio(param: Array, u: Array, coefficient: Scalar = 1, eps: Scalar = 0) -> Array:
-    """coefficient * |p| / (|u| + eps), or 1 if either norm is 0."""
-    size, length = (root(jnp.sum(x * x)) for x in (param, u))
+def trust_ratio(param: Array, length: Array, coefficient: Scalar = 1, eps: Scalar = 0) -> Array:
+    """coefficient * |p| / (length + eps), or 1 if |p| or the length is 0."""
+    size = root(jnp.sum(param * param))
     is_zero = (size == 0) | (length == 0)
     return jnp.where(is_zero, 1, coefficient * size / jnp.where(is_zero, 1, length + eps))
 

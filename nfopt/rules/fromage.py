@@ -2,6 +2,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from nfopt.arrays.dtypes import root
+from nfopt.backend.norms import norm
 from nfopt.hypers import Scalar, hyper
 from nfopt.rules.base import Buffers, Result, Rule, decayed
 from nfopt.rules.registry import register
@@ -34,11 +35,9 @@ class Fromage(Rule):
     eps: Scalar = hyper(1e-5, "[0, inf)")
 
     def update(self, param: Array, grad: Array, buffers: Buffers, t: Array) -> Result:
-        g = decayed(grad, param, self.weight_decay)
-        rate = self.lr * self._norm(param) / self._norm(g)
+        size = root(jnp.sum(param * param))
+        length = norm(decayed(grad, param, self.weight_decay), bulk=grad).value
+        rate = self.lr * jnp.maximum(size, self.eps) / jnp.maximum(length, self.eps)
         # The decay is folded in so that g feeds its norm alone: XLA stores a g that is used twice.
         kept = 1 if self.weight_decay is None else 1 - rate * self.weight_decay
         return (kept * param - rate * grad) * (1 + self.lr**2) ** -0.5, {}
-
-    def _norm(self, x: Array) -> Array:
-        return jnp.maximum(root(jnp.sum(x * x)), self.eps)

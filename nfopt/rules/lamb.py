@@ -64,4 +64,4 @@ class LAMB(Rule):
         # For its norm, d is spelled otherwise: XLA stores a d that is used twice.
         again = m / ((root(v / c2 + self.eps_root) + self.eps) * c1)
         again = decayed_again(again, param, self.weight_decay)
-        return d * trust_ratio(param, again), {"exp_avg": m, "exp_avg_sq": v}
+        return d * trust_ratio(param, root(jnp.sum(again * again))), {"exp_avg": m, "exp_avg_sq": v}

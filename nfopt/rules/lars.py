@@ -1,6 +1,7 @@
 import jax.numpy as jnp
 from jax import Array
 
+from nfopt.backend.norms import norm
 from nfopt.hypers import Scalar, hyper
 from nfopt.rules.base import Buffers, Result, Rule, decayed, trust_ratio
 from nfopt.rules.registry import register
@@ -50,8 +51,8 @@ class LARS(Rule):
         return {} if self.momentum is None else {"velocity": jnp.zeros_like(param)}
 
     def direction(self, param: Array, grad: Array, buffers: Buffers, t: Array) -> Result:
-        g = decayed(grad, param, self.weight_decay)
-        ratio = trust_ratio(param, g, self.trust_coefficient, self.eps)
+        length = norm(decayed(grad, param, self.weight_decay), bulk=grad).value
+        ratio = trust_ratio(param, length, self.trust_coefficient, self.eps)
         # The ratio is folded in so that g feeds its norm alone: XLA stores a g that is used twice.
         return decayed(ratio * grad, ratio * param, self.weight_decay), {}
 

@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from nfopt.arrays.dtypes import root
 from nfopt.arrays.layouts import Layout, Shape, is_vector
+from nfopt.backend.norms import norm
 from nfopt.errors import NfoptError
 from nfopt.hypers import Scalar, hyper
 from nfopt.rules.base import Buffers, Result, Rule
@@ -135,6 +135,6 @@ def orthogonalize(x: Array, steps: int, eps: Scalar, coefficients: str = "origin
         polynomial = b * gram + c * (gram @ gram)
         return a * x + (x @ polynomial if is_tall else polynomial @ x)
 
-    norm = root(jnp.sum(x * x, axis=(-2, -1), keepdims=True))
-    norm = norm if coefficients == "original" else _MARGIN * norm
-    return jax.lax.fori_loop(0, steps, iterate, x / jnp.maximum(norm, eps))
+    size = norm(x, (x.ndim - 2, x.ndim - 1)).value
+    size = size if coefficients == "original" else _MARGIN * size
+    return jax.lax.fori_loop(0, steps, iterate, x / jnp.maximum(size, eps))

@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 
 from nfopt.arrays.dtypes import cast_like
-from nfopt.arrays.trees import RESERVED, Keys, key_name, lookup, nest
+from nfopt.arrays.trees import RESERVED, Keys, is_array, key_name, lookup, nest
 from nfopt.errors import NfoptError, brief
-from nfopt.hypers import Adapter, Hyper, Kind, arguments_of, cast
+from nfopt.hypers import Adapter, Hyper, Hypers, Kind, arguments_of, cast
 from nfopt.jaxprs.trace import Trace
 from nfopt.rules import optax_names as names
 from nfopt.rules.base import GroupRule, GroupState
@@ -33,6 +33,11 @@ class OptaxRule(Adapter, GroupRule):
     """
 
     _factory: ClassVar[Any]
+
+    @classmethod
+    def is_alike_for_all(cls, values: Hypers) -> bool:
+        by_path = (x for name, x in values.items() if name.endswith(("mask", "_numbers", "_fn")))
+        return cls.config_name is not None and all(x is None for x in by_path)
 
     def _transformation(self, params: Arrays, **changes: Any) -> Any:
         dtype = max((x.dtype for x in params.values()), key=lambda dtype: dtype.itemsize)
@@ -80,13 +85,27 @@ class OptaxRule(Adapter, GroupRule):
     ) -> tuple[Arrays, GroupState]:
         with self._refusals():
             transformation, tree = self._transformation(params), _nested(params, keys)
-            shapes = jax.eval_shape(transformation.init, tree)
-            held = [state[owner][name] for owner, name in self._places(shapes, params, keys)]
-            old = jax.tree.unflatten(jax.tree.structure(shapes), held)
+            old = self._joined(state, params, keys)
             updates, new = transformation.update(_nested(grads, keys), old, tree)
         new = jax.tree.map(lambda a, b: a if a.dtype == b.dtype else cast_like(a, b), new, old)
         moves = {path: lookup(updates, keys[path]) for path in params}
         return moves, self._split(new, params, keys)
+
+    def find_averages(self, params: Arrays, state: GroupState, keys: Mapping[str, Keys]) -> Arrays:
+        nodes = jax.tree.leaves(self._joined(state, params, keys), _is_schedule_free)
+        averages: dict[str, jax.Array] = {}
+        for node in filter(_is_schedule_free, nodes):  # A mask leaves some params out of one.
+            own = {p: x for p, x in params.items() if is_array(lookup(node.z, keys[p]))}
+            node = node._replace(z=_nested({p: lookup(node.z, keys[p]) for p in own}, keys))
+            tree = names.import_optax().contrib.schedule_free_eval_params(node, _nested(own, keys))
+            averages |= {path: lookup(tree, keys[path]) for path in own}
+        return averages
+
+    def _joined(self, state: GroupState, params: Arrays, keys: Mapping[str, Keys]) -> Any:
+        """The state in optax's classes."""
+        shapes = jax.eval_shape(self._transformation(params).init, _nested(params, keys))
+        held = [state[owner][name] for owner, name in self._places(shapes, params, keys)]
+        return jax.tree.unflatten(jax.tree.structure(shapes), held)
 
     def _places(self, state: Any, params: Arrays, keys: Any) -> Iterator[tuple[str, str]]:
         """For each array of the state, its parameter's path or `RESERVED`, and its name there."""
@@ -140,11 +159,12 @@ class OptaxRule(Adapter, GroupRule):
 
 def _weighs_average(marked: Any) -> bool:
     """Whether a schedule-free optimizer takes a value as its rate, by what depends on it."""
+    nodes = jax.tree.leaves(marked, _is_schedule_free)
+    return any(node.max_lr for node in filter(_is_schedule_free, nodes))
 
-    def is_state(node: Any) -> bool:
-        return isinstance(node, names.import_optax().contrib.ScheduleFreeState)
 
-    return any(node.max_lr for node in jax.tree.leaves(marked, is_state) if is_state(node))
+def _is_schedule_free(node: Any) -> bool:
+    return isinstance(node, names.import_optax().contrib.ScheduleFreeState)
 
 
 def _nested(arrays: Arrays, keys: Mapping[str, Keys]) -> Any:

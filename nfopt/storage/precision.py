@@ -130,9 +130,9 @@ class Int8(Format):
     non-negative one, below which it rounds up: a denominator must not vanish.
 
     An outlier would push the rest of its block below those bounds. So the block turns *coarse*,
-    with one code for each octave, until the outlier has faded. An outlier is over 1 and leaves the
-    other half of the block nearly out of reach; or it is over 2^32 (2^64 if non-negative). A coarse
-    block's scale has `_COARSE` added.
+    with one code for each octave, until the outlier has faded. An outlier leaves the other half of
+    the block nearly out of reach, or is over 2^32 (2^64 if non-negative). A coarse block's
+    scale has `_COARSE` added.
     """
 
     @property
@@ -173,7 +173,7 @@ class Int8(Format):
         is_large, is_huge = top > _ONE, top > _ONE + 2 * self._top
         is_apart = (other > 0) & (top - other > self._top - 32)
         is_fading = top + _COARSE <= before
-        is_outlier = is_huge | (is_large & is_apart) | (is_fading & (is_large | is_apart))
+        is_outlier = is_huge | is_apart | (is_fading & is_large)
         is_coarse = is_outlier & (top <= _INFINITY)
         return jnp.where(is_coarse, ((top + 7) & -8) + _COARSE, top)
 
@@ -197,6 +197,11 @@ def _size(level: jax.Array) -> jax.Array:
 
 def _bits(x: jax.Array) -> jax.Array:
     return jax.lax.bitcast_convert_type(x, jnp.uint32)
+
+
+def half_way(name: str, shape: tuple[int, ...]) -> jax.Array:
+    """The `RandomBits` that round to nearest."""
+    return jnp.full(shape, 2**31, jnp.uint32)
 
 
 def round_stochastically(value: jax.Array, dtype: Any, bits: jax.Array) -> jax.Array:

@@ -75,10 +75,7 @@ class Store:
     def init(self, buffers: Arrays) -> Arrays:
         if self._int8:
             buffers = prevent_folding(buffers)
-        # Half-way bits round to nearest.
-        return self._encode(
-            buffers, lambda name, shape: jnp.full(shape, 2**31, jnp.uint32), None, {}
-        )
+        return self._encode(buffers, precision.half_way, None, {})
 
     def clean(self, state: Arrays, count: Array, gate: Gate) -> Arrays:
         """The state, with its sketches cleaned if that is due at update number `count`."""

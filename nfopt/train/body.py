@@ -58,6 +58,13 @@ class PureStep:
     grad_specs: Mapping[str, PartitionSpec] = field(default_factory=dict)  # for FSDP, by path
 
     def run(
+        self, state: TrainState, batch: PyTree, changes: tuple[Any, Any], shared: Shared
+    ) -> tuple[TrainState, dict[str, jax.Array]]:
+        """`changes` are the call's overrides, and the numbers that were set on the optimizer."""
+        with engine_of(self.opt).following(changes[1]):
+            return self._run(state, batch, changes[0], shared)
+
+    def _run(
         self, state: TrainState, batch: PyTree, overrides: Any, shared: Shared
     ) -> tuple[TrainState, dict[str, jax.Array]]:
         engine = engine_of(self.opt)
@@ -82,7 +89,7 @@ class PureStep:
         if averaged is not None and (wrapper := model_state_averager(engine.plan)):
             arguments = engine.arguments(before["count"], overrides)
             ema = stack.make_wrapper(wrapper, arguments, None, None)
-            count = _most_updates(engine.spec, state.opt_states) if ema.warmup else None
+            count = _most_updates(engine.spec, state.opt_states) if ema.warmup else before["count"]
             moved = map_floats(lambda x, e: ema.average(e, x, count), model_state, averaged)
             updated = (after["count"] > before["count"]) | (counts & (before["count"] == LAST))
             averaged = _choose(updated, moved, averaged)

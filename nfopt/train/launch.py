@@ -28,6 +28,11 @@ class Launcher:
 
     def __init__(self, body: PureStep) -> None:
         self.body, self.placement = body, body.placement
+        self._start()
+
+    def _start(self) -> None:
+        """Forgets what was compiled. JAX would find that again by the body, so this is a copy."""
+        body, self._version = dataclasses.replace(self.body), engine_of(self.body.opt).version
         self._plain = jax.jit(body.run, donate_argnums=0)
         self._pmapped = functools.cache(functools.partial(_pmap, body))
         self._keeping = functools.cache(functools.partial(_jit_keeping_shardings, body))
@@ -36,7 +41,11 @@ class Launcher:
         self, state: TrainState, batch: PyTree, overrides: Any, shared: Shared, lower: bool = False
     ) -> Any:
         """The new state and the metrics or, if `lower`, the program that would make them."""
-        placement, compiled = self.placement, self._plain
+        engine = engine_of(self.body.opt)
+        engine.note_trace()
+        if engine.version != self._version:
+            self._start()
+        placement, compiled, changes = self.placement, self._plain, (overrides, engine.live)
         if placement.is_pmap:
             leaves, treedef = jax.tree.flatten(shared)
             axes = tuple(0 if has_device_axis(placement, x) else None for x in leaves)
@@ -47,10 +56,10 @@ class Launcher:
             compiled = self._keeping(treedef, tuple(getattr(x, "sharding", None) for x in leaves))
         call = compiled.lower if lower else compiled
         if not placement.is_on_mesh:
-            return call(state, batch, overrides, shared)
+            return call(state, batch, changes, shared)
         batch = jax.tree.map(self._batch_shape if lower else self._spread_batch, batch)
         with jax.set_mesh(placement.devices), meshes.explain_errors(placement):
-            return call(state, batch, overrides, shared)
+            return call(state, batch, changes, shared)
 
     def _batch_shape(self, leaf: Any) -> jax.ShapeDtypeStruct:
         """That of `_spread_batch(leaf)`."""

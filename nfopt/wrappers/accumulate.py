@@ -1,4 +1,4 @@
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -41,7 +41,7 @@ class Accumulate(Wrapper):
     window_count = "window_calls"
 
     @classmethod
-    def check_call(cls, keywords: Mapping[str, Any], outer: Sequence[type[Wrapper]]) -> None:
+    def check_call(cls, keywords: Mapping[str, Any]) -> None:
         NON_NEGATIVE.check_argument("weight", keywords.get("weight", 1))
 
     def init(self, param: jax.Array) -> ParamState:

@@ -1,7 +1,7 @@
 """What a wrapper is, and how it runs the rest of the stack only sometimes."""
 
 import abc
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar, dataclass_transform
 
@@ -41,6 +41,7 @@ class Wrapper(abc.ABC):
     Attributes:
         key: Its key in a config.
         order: Where a config puts it: the lower, the further out.
+        must_enclose: The keys of the wrappers that may not be outside it.
         buffers: The names that it adds to each parameter's state.
         reset_on_adopt: Its whole-tree values that start afresh if any parameter does.
         keywords: The keywords of `step` that it reads.
@@ -64,6 +65,7 @@ class Wrapper(abc.ABC):
 
     key: ClassVar[str]
     order: ClassVar[int]
+    must_enclose: ClassVar[tuple[str, ...]] = ()
     buffers: ClassVar[tuple[str, ...]] = ()
     reset_on_adopt: ClassVar[tuple[str, ...]] = ()
     keywords: ClassVar[tuple[str, ...]] = ()
@@ -81,7 +83,7 @@ class Wrapper(abc.ABC):
     observes: ClassVar[bool] = False
 
     @classmethod  # noqa: B027
-    def check_call(cls, keywords: Mapping[str, Any], outer: Sequence[type["Wrapper"]]) -> None:
+    def check_call(cls, keywords: Mapping[str, Any]) -> None:
         """Raises if a keyword of `step` that it reads is missing or bad."""
 
     def init(self, param: jax.Array) -> ParamState:

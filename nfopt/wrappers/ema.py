@@ -1,8 +1,8 @@
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
+from nfopt.arrays.counts import dither
+from nfopt.arrays.dtypes import add_dithered
 from nfopt.backend.branches import detach_unless, select
 from nfopt.hypers import Scalar, cast, hyper
 from nfopt.wrappers.base import Inner, StepContext, register
@@ -16,7 +16,8 @@ class EMA(Trailing):
 
         ema <- decay * ema + (1 - decay) * p
 
-    The buffer `ema` starts from the weights that come into the first update.
+    The buffer `ema` starts from the weights that come into the first update. It is rounded now up
+    and now down, so it follows also where each move is below float32's precision.
 
     Examples:
         >>> import nfopt, jax.numpy as jnp
@@ -51,8 +52,8 @@ class EMA(Trailing):
         new = {path: moved(x["ema"], weights[path], x["step"]) for path, x in states.items()}
         return data.with_buffers(new)
 
-    def average(self, ema: jax.Array, value: jax.Array, updates_before: Any) -> jax.Array:
+    def average(self, ema: jax.Array, value: jax.Array, updates_before: jax.Array) -> jax.Array:
         rate = cast(1 - self.decay, ema.dtype)
         if self.warmup:
             rate = jnp.maximum(rate, 9 / (10 + updates_before.astype(ema.dtype)))
-        return ema + rate * (value.astype(ema.dtype) - ema)
+        return add_dithered(ema, rate * (value.astype(ema.dtype) - ema), dither(updates_before))

@@ -1,14 +1,16 @@
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from nfopt.arrays.dtypes import cast_like, widen
+from nfopt.arrays.dtypes import cast_like, widen, with_derivative_of
 from nfopt.arrays.sparse import values_of
 from nfopt.arrays.trees import is_bias
 from nfopt.errors import NfoptError
 from nfopt.hypers import Scalar, cast, hyper
+from nfopt.storage.hashing import random_bits, seed_of
+from nfopt.storage.precision import round_stochastically
 from nfopt.storage.rows import Rows
 from nfopt.wrappers.base import Inner, StepContext, Wrapper, register
 from nfopt.wrappers.data import StepData
@@ -24,7 +26,9 @@ class SAM(Wrapper):
 
     The norm is over all trained parameters, and the step starts from the untouched p. Call it as
     `step(..., grad_fn=f)`, where `f(params)` returns gradients, or use `make_train_step`. The other
-    wrappers see the second gradient, whether they are inside SAM or outside.
+    wrappers see the second gradient. Clipping and Accumulate go inside SAM.
+
+    For 16-bit params, p + e is rounded stochastically, as e is mostly below their precision.
 
     Foret, Kleiner, Mobahi and Neyshabur, "Sharpness-Aware Minimization for Efficiently Improving
     Generalization", ICLR 2021. Kwon, Kim, Park and Choi, "ASAM", ICML 2021.
@@ -48,12 +52,13 @@ class SAM(Wrapper):
 
     key = "sam"
     order = 10
+    must_enclose = ("accumulate", "clip_norm")
     keywords = ("grad_fn",)
     needs = dict.fromkeys(("eta",), "adaptive")
     per_group = perturbs = True
 
     @classmethod
-    def check_call(cls, keywords: Mapping[str, Any], outer: Sequence[type[Wrapper]]) -> None:
+    def check_call(cls, keywords: Mapping[str, Any]) -> None:
         if not callable(keywords.get("grad_fn")):
             raise NfoptError(
                 "SAM needs the gradients at a second point. Call step(..., grad_fn=f), where "
@@ -81,5 +86,9 @@ class SAM(Wrapper):
             rate = cast(context.at(path).rho, norm.dtype) * inverse
             move = scaled(weighted(path, scaled(direction, unit)), rate)
             there = here[path] + move.astype(here[path].dtype)
+            if (dtype := params[path].dtype).itemsize == 2:
+                draw = random_bits(data.shared["count"], seed_of(path), rows[path])
+                drawn = round_stochastically(there, dtype, draw("nearby", there.shape))
+                there = with_derivative_of(there.astype(dtype), drawn)
             params[path] = cast_like(rows[path].put(params[path], there), params[path])
         return params

@@ -1,7 +1,3 @@
-import warnings
-from collections.abc import Mapping, Sequence
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -53,17 +49,9 @@ class SkipSpikes(Wrapper):
 
     key = "skip_spikes"
     order = 35
+    must_enclose = ("clip_norm",)
     skip_count = "skipped_spikes"
     reset_on_adopt = ("recent_norms", "spikes_in_a_row")
-
-    @classmethod
-    def check_call(cls, keywords: Mapping[str, Any], outer: Sequence[type[Wrapper]]) -> None:
-        if any(wrapper.clips for wrapper in outer):
-            warnings.warn(
-                "ClipGlobalNorm is outside SkipSpikes, which so sees no norm above max_norm. Write "
-                "SkipSpikes(ClipGlobalNorm(opt, ...)).",
-                stacklevel=4,
-            )
 
     def init_shared(self) -> ParamState:
         """The norms are newest first, and 0 is an empty place."""

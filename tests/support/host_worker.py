@@ -129,7 +129,8 @@ def main(index, port, folder):
         nfopt.make_train_step(noisy, opt, devices=1)
 
     with nfopt.Checkpoints(folder / "pmap", opt) as reader:
-        seen["pmap_on_mesh"] = state = reader.restore(starts["zero"]())
+        state = reader.restore(starts["zero"]())
+    seen["pmap_on_mesh"] = state._replace(opt_states=opt.unpack(state.opt_states))
     shards = state.opt_states["body"]["w"]["exp_avg"].addressable_shards
     seen["held"] = np.concatenate([shard.data for shard in shards], axis=1)
     np.savez(folder / f"host_{index}.npz", **by_path(seen))

@@ -5,19 +5,18 @@ import dataclasses
 import functools
 import inspect
 import math
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, Literal, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike
 
 from nfopt import names
-from nfopt.arrays.counts import LAST
-from nfopt.arrays.dtypes import root
 from nfopt.errors import NfoptError, brief, suggest
+from nfopt.schedules.phases import SHAPES, as_array, cosine, mix, progress, since
 
 
 class Schedule(abc.ABC):
@@ -90,37 +89,33 @@ def levels(schedule: Any) -> dict[str, Any] | None:
     return None
 
 
-def has_ended(schedule: Any, itr: int) -> bool:
-    """Whether it stays level from `itr` on, after a decay or after its `num_steps`.
-
-    Any function can be a schedule, so this goes by a sample of its values.
-    """
-    before, after = np.linspace(0, itr, 256), itr + np.geomspace(1, LAST - itr + 1, 64) - 1
-    steps = np.concatenate([before, np.minimum(after, LAST)]).astype(np.int32)
-    values = np.asarray(jax.lax.map(lambda step: schedule(step), steps))
-    earlier, later = np.split(values, [len(before)])
-    end = getattr(schedule, "num_steps", None) if isinstance(schedule, BuiltinSchedule) else None
-    has_moved = earlier != later[0] if end is not None and itr >= end else earlier > later[0]
-    return bool(np.all(later == later[0]) and np.any(has_moved))
-
-
 class BuiltinSchedule(Schedule):
     """A dataclass whose fields are values (`*_val`) and non-negative step counts or factors."""
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if isinstance(value, jax.core.Tracer) or self._is_no_number(name):
-                continue
-            number = value.item() if getattr(value, "shape", None) == () else value
-            if isinstance(number, bool) or not isinstance(number, Real):
-                self._refuse(f"{name} must be a number, got {brief(value)}", name)
-            elif not math.isfinite(as_float(number)):
-                self._refuse(f"{name} must be finite, got {brief(value)}", name)
-            elif not name.endswith("_val") and number < 0:
-                self._refuse(f"{name} must be at least 0, got {brief(value)}", name)
-            object.__setattr__(self, name, number)
+            if not self._is_no_number(name):
+                object.__setattr__(self, name, self._number(name, value, name.endswith("_val")))
         if not any(isinstance(value, jax.core.Tracer) for value in vars(self).values()):
             self._check()
+
+    def _number(self, name: str, value: Any, is_signed: bool) -> Any:
+        """The value, checked, as a Python number unless it is traced."""
+        if isinstance(value, jax.core.Tracer):
+            return value
+        number = value.item() if getattr(value, "shape", None) == () else value
+        if isinstance(number, bool) or not isinstance(number, Real):
+            self._refuse(f"{name} must be a number, got {brief(value)}", name)
+        elif not math.isfinite(as_float(number)):
+            self._refuse(f"{name} must be finite, got {brief(value)}", name)
+        elif not is_signed and number < 0:
+            self._refuse(f"{name} must be at least 0, got {brief(value)}", name)
+        return number
+
+    def _check_choice(self, name: str, choices: Collection[str]) -> None:
+        if (value := getattr(self, name)) not in list(choices):
+            known = suggest(value, choices).removesuffix(".")
+            self._refuse(f"{name} cannot be {brief(value)}. {known}", name)
 
     def _is_no_number(self, name: str) -> bool:
         """Whether that field is, rightly, something else."""
@@ -154,7 +149,7 @@ class CosineDecay(BuiltinSchedule):
     num_steps: float
 
     def __call__(self, itr: ArrayLike) -> jax.Array:
-        return _mix(self.max_val, self.min_val, _cosine(_progress(itr, 0, self.num_steps)))
+        return mix(self.max_val, self.min_val, cosine(progress(itr, 0, self.num_steps)))
 
 
 @register
@@ -168,8 +163,8 @@ class WarmupCosineDecay(BuiltinSchedule):
     warmup_steps: float
 
     def __call__(self, itr: ArrayLike) -> jax.Array:
-        peak = _mix(self.start_val, self.max_val, _progress(itr, 0, self.warmup_steps))
-        return _mix(peak, self.min_val, _cosine(_progress(itr, self.warmup_steps, self.num_steps)))
+        peak = mix(self.start_val, self.max_val, progress(itr, 0, self.warmup_steps))
+        return mix(peak, self.min_val, cosine(progress(itr, self.warmup_steps, self.num_steps)))
 
 
 @register
@@ -189,10 +184,10 @@ class WarmupExpDecay(BuiltinSchedule):
             self._refuse("decay_interval must be above 0, got 0", "decay_interval")
 
     def __call__(self, itr: ArrayLike) -> jax.Array:
-        peak = _mix(self.start_val, self.max_val, _progress(itr, 0, self.warmup_steps))
+        peak = mix(self.start_val, self.max_val, progress(itr, 0, self.warmup_steps))
         # floor(a / b) can come out one short: XLA multiplies by a rounded reciprocal of b.
-        decays = jnp.floor_divide(_since(itr, self.warmup_steps), _float(self.decay_interval))
-        return peak * _float(self.decay_factor) ** decays
+        decays = jnp.floor_divide(since(itr, self.warmup_steps), as_array(self.decay_interval))
+        return peak * as_array(self.decay_factor) ** decays
 
 
 @register
@@ -234,12 +229,13 @@ class WarmupRsqrtDecay(BuiltinSchedule):
         super()._check()
 
     def __call__(self, itr: ArrayLike) -> jax.Array:
-        peak = _mix(self.start_val, self.max_val, _progress(itr, 0, self.warmup_steps))
-        value = peak / jnp.sqrt(1 + _since(itr, self.warmup_steps) / _float(self.timescale))
+        peak = mix(self.start_val, self.max_val, progress(itr, 0, self.warmup_steps))
+        value = peak / jnp.sqrt(1 + since(itr, self.warmup_steps) / as_array(self.timescale))
         if self.num_steps is None:
             return value
-        cooled = _mix(value, 0, _last_phase(itr, self.cooldown_steps, self.num_steps))
-        return jnp.where(_float(self.cooldown_steps) > 0, cooled, value)
+        start = self.num_steps - self.cooldown_steps
+        cooled = mix(value, 0, progress(itr, start, self.num_steps))
+        return jnp.where(as_array(self.cooldown_steps) > 0, cooled, value)
 
 
 @register
@@ -269,18 +265,58 @@ class WarmupStableDecay(BuiltinSchedule):
     shape: Literal["linear", "cosine", "sqrt"] = dataclasses.field(default="linear", kw_only=True)
 
     def __post_init__(self) -> None:
-        if self.shape not in list(_SHAPES):
-            known = suggest(self.shape, _SHAPES).removesuffix(".")
-            self._refuse(f"shape cannot be {brief(self.shape)}. {known}", "shape")
+        self._check_choice("shape", SHAPES)
         super().__post_init__()
 
     def _is_no_number(self, name: str) -> bool:
         return name == "shape"
 
     def __call__(self, itr: ArrayLike) -> jax.Array:
-        peak = _mix(self.start_val, self.max_val, _progress(itr, 0, self.warmup_steps))
-        progress = _last_phase(itr, self.decay_steps, self.num_steps)
-        return _mix(peak, self.min_val, _SHAPES[self.shape](progress))
+        peak = mix(self.start_val, self.max_val, progress(itr, 0, self.warmup_steps))
+        share = progress(itr, self.num_steps - self.decay_steps, self.num_steps)
+        return mix(peak, self.min_val, SHAPES[self.shape](share))
+
+
+@register
+class Piecewise(BuiltinSchedule):
+    """Has `values[i]` at `steps[i]`, and is level before the first step and after the last.
+
+    Between two steps, `shape` is a line, half a cosine, or `"constant"` at the earlier value.
+
+    Examples:
+        >>> [float(Piecewise([0, 4, 8], [0, 1, 0])(i)) for i in (2, 4, 7, 9)]
+        [0.5, 1.0, 0.25, 0.0]
+        >>> [float(Piecewise([0, 30], [1, 0.5], "constant")(i)) for i in (29, 30)]
+        [1.0, 0.5]
+    """
+
+    steps: Sequence[float]
+    values: Sequence[float]
+    shape: Literal["linear", "cosine", "constant"] = "linear"
+
+    def __post_init__(self) -> None:
+        self._check_choice("shape", ("linear", "cosine", "constant"))
+        for name in ("steps", "values"):
+            given = getattr(self, name)
+            if not (isinstance(given, list | tuple) or getattr(given, "ndim", 0) == 1):
+                self._refuse(f"{name} must be a list of numbers, got {brief(given)}", name)
+            numbers = tuple(self._number(name, x, is_signed=name == "values") for x in given)
+            object.__setattr__(self, name, numbers)
+        if not 0 < len(self.steps) == len(self.values):
+            counts = f"{len(self.steps)} steps and {len(self.values)} values"
+            self._refuse(f"give one value for each step, and at least one; got {counts}", "values")
+        if (known := [x for x in self.steps if isinstance(x, Real)]) != sorted(known):
+            self._refuse(f"steps must rise, got {brief(self.steps)}", "steps")
+
+    def _levels(self) -> dict[str, Any]:
+        return {f"values[{i}]": x for i, x in enumerate(self.values)}
+
+    def __call__(self, itr: ArrayLike) -> jax.Array:
+        value = as_array(self.values[0])
+        for start, end, target in zip(self.steps, self.steps[1:], self.values[1:], strict=False):
+            share = progress(itr, end if self.shape == "constant" else start, end)
+            value = mix(value, target, cosine(share) if self.shape == "cosine" else share)
+        return value
 
 
 def as_float(number: Any) -> float:
@@ -289,35 +325,3 @@ def as_float(number: Any) -> float:
         return float(number)
     except OverflowError:
         return math.inf
-
-
-def _float(x: ArrayLike) -> jax.Array:
-    return jnp.asarray(x, float)
-
-
-def _progress(itr: ArrayLike, start: ArrayLike, end: ArrayLike) -> jax.Array:
-    """From 0 at `start` to 1 at `end`. A phase of no length is over when it starts."""
-    itr, start, end = _float(itr), _float(start), _float(end)
-    length = jnp.where(end > start, end - start, 1)
-    return jnp.where(itr >= end, 1, jnp.clip((itr - start) / length, 0, 1))
-
-
-def _last_phase(itr: ArrayLike, length: ArrayLike, end: ArrayLike) -> jax.Array:
-    return _progress(itr, _float(end) - _float(length), end)
-
-
-def _since(itr: ArrayLike, start: ArrayLike) -> jax.Array:
-    return jnp.maximum(_float(itr) - _float(start), 0)
-
-
-def _cosine(progress: jax.Array) -> jax.Array:
-    return (1 - jnp.cos(jnp.pi * progress)) / 2
-
-
-# From the progress of a decay to the share of the way down.
-_SHAPES: dict[str, Any] = {"linear": lambda progress: progress, "cosine": _cosine, "sqrt": root}
-
-
-def _mix(a: ArrayLike, b: ArrayLike, share: jax.Array) -> jax.Array:
-    """Exactly `a` at share 0, and exactly `b` at share 1."""
-    return (1 - share) * _float(a) + share * _float(b)

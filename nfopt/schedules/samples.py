@@ -1,0 +1,38 @@
+"""What a schedule does over a run. Any function can be one, so this goes by its values."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from nfopt.arrays.counts import LAST
+from nfopt.schedules import BuiltinSchedule, levels
+
+
+def has_ended(schedule: Any, itr: int) -> bool:
+    """Whether it stays level from `itr` on, after a decay or after its `num_steps`."""
+    before = np.linspace(0, itr, 256)
+    values = _at(schedule, np.concatenate([before, _steps_from(itr, 64)]))
+    earlier, later = np.split(values, [len(before)])
+    end = getattr(schedule, "num_steps", None) if isinstance(schedule, BuiltinSchedule) else None
+    has_moved = earlier != later[0] if end is not None and itr >= end else earlier > later[0]
+    return bool(np.all(later == later[0]) and np.any(has_moved))
+
+
+def is_always_zero(schedule: Any) -> bool:
+    if isinstance(schedule, BuiltinSchedule):
+        known = (levels(schedule) or {}).values()
+        return all(not isinstance(x, jax.core.Tracer) and x == 0 for x in known)
+    return not np.any(_at(schedule, _steps_from(0, 2048)))
+
+
+def _steps_from(itr: int, count: int) -> np.ndarray:
+    return np.minimum(itr + np.geomspace(1, LAST - itr + 1, count) - 1, LAST)
+
+
+def _at(schedule: Any, steps: np.ndarray) -> np.ndarray:
+    """NaNs for a schedule that holds traced numbers."""
+    with jax.ensure_compile_time_eval(), jax.transfer_guard("allow"):
+        values = jax.lax.map(lambda step: schedule(step), steps.astype(np.int32))
+        is_traced = isinstance(values, jax.core.Tracer)
+        return np.full(len(steps), np.nan) if is_traced else np.asarray(values)
