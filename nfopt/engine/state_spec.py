@@ -98,7 +98,8 @@ class StateSpec:
     def has_average(self, group: Group) -> bool:
         """Whether the group's rule keeps other weights for evaluation."""
         if group.has_group_rule and group.name not in self._averages:
-            data = StepData(self.plan.trained, self.param_states, self.shared, {}, None)
+            params: dict[str, Any] = self.plan.trained
+            data = StepData(params, self.param_states, self.shared)
             find = functools.partial(group_rules.find_averages, self.plan, group)
             self._averages[group.name] = bool(jax.eval_shape(find, data))
         return bool(self._averages.get(group.name, group.cls.eval_offset))

@@ -8,7 +8,7 @@ from nfopt.arrays.dtypes import inverse_root, root
 from nfopt.arrays.layouts import Layout, Shape
 from nfopt.arrays.shardings import Axes
 from nfopt.hypers import Scalar, hyper
-from nfopt.rules.base import Buffers, Result, Rule, capped, descend, largest
+from nfopt.rules.base import Buffers, Result, Rule, capped, descend, largest, squared
 from nfopt.rules.registry import register
 
 
@@ -87,7 +87,7 @@ class Adafactor(Rule):
 
     def direction(self, param: Array, grad: Array, buffers: Buffers, t: Array) -> Result:
         rate = jnp.maximum(t - self.decay_offset, 1) ** -self.decay_rate
-        squares = jnp.minimum(grad**2, largest(grad) ** 2)
+        squares = squared(grad)
         if axes := self._averaged_axes(grad.shape):
             means = {name: jnp.mean(squares, axis, keepdims=True) for name, axis in axes.items()}
             row, column = (

@@ -3,7 +3,7 @@ from jax import Array
 
 from nfopt.arrays.dtypes import root
 from nfopt.hypers import Scalar, hyper
-from nfopt.rules.base import Buffers, Result, Rule, decayed, decayed_again
+from nfopt.rules.base import Buffers, Result, Rule, capped, decayed, decayed_again, squared
 from nfopt.rules.registry import register
 
 
@@ -46,5 +46,6 @@ class Adagrad(Rule):
         return {"sum_sq": jnp.full_like(param, self.initial_accumulator)}
 
     def direction(self, param: Array, grad: Array, buffers: Buffers, t: Array) -> Result:
-        s = buffers["sum_sq"] + decayed(grad, param, self.weight_decay) ** 2
-        return decayed_again(grad, param, self.weight_decay) / (root(s) + self.eps), {"sum_sq": s}
+        s = buffers["sum_sq"] + squared(decayed(grad, param, self.weight_decay))
+        g = capped(decayed_again(grad, param, self.weight_decay))
+        return g / (root(s) + self.eps), {"sum_sq": s}

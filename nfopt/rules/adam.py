@@ -9,9 +9,11 @@ from nfopt.rules.base import (
     Result,
     Rule,
     bias_correction,
+    capped,
     corrected,
     decayed,
     decayed_again,
+    squared,
 )
 from nfopt.rules.registry import register
 
@@ -78,21 +80,23 @@ class Adam(Rule):
 
     def direction(self, param: Array, grad: Array, buffers: Buffers, t: Array) -> Result:
         g, new = grad if self.use_adamw else decayed(grad, param, self.weight_decay), {}
-        m_hat = g
+        m_hat = capped(g)
         if self.beta1 is not None:
-            m = new["exp_avg"] = self.beta1 * buffers["exp_avg"] + (1 - self.beta1) * g
+            m = new["exp_avg"] = self.beta1 * buffers["exp_avg"] + (1 - self.beta1) * capped(g)
             m_hat = corrected(m, self.beta1, t)
             if self.nesterov:
                 again = grad if self.use_adamw else decayed_again(grad, param, self.weight_decay)
                 ahead = self.beta1 * corrected(m, self.beta1, t + 1)
-                m_hat = ahead + (1 - self.beta1) * corrected(again, self.beta1, t)
+                m_hat = ahead + (1 - self.beta1) * corrected(capped(again), self.beta1, t)
         if self.beta2 is not None:
-            v = new["exp_avg_sq"] = self.beta2 * buffers["exp_avg_sq"] + (1 - self.beta2) * g**2
+            v = self.beta2 * buffers["exp_avg_sq"] + (1 - self.beta2) * squared(g)
+            new["exp_avg_sq"] = v
             if self.amsgrad:
                 v = new["max_exp_avg_sq"] = jnp.maximum(buffers["max_exp_avg_sq"], v)
             size = root(v / bias_correction(self.beta2, t) + self.eps_root)
         else:
-            size = jnp.where(self.eps_root > 0, root(g**2 + self.eps_root), jnp.abs(g))
+            with_root = root(squared(g) + self.eps_root)
+            size = jnp.where(self.eps_root > 0, with_root, jnp.abs(capped(g)))
         return m_hat / (size + self.eps), new
 
     def decay_share(self, buffers: Buffers, t: Array) -> Scalar | None:

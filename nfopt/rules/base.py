@@ -203,6 +203,11 @@ def largest(g: Array) -> float:
     return 2.0 ** (3 * jnp.finfo(g.dtype).maxexp // 8)
 
 
+def squared(g: Array) -> Array:
+    """The square of `capped(g)`. An average of it would stay infinite once it had overflowed."""
+    return jnp.minimum(g**2, largest(g) ** 2)
+
+
 def capped(g: Array) -> Array:
     """Finite values are cut off at `largest`."""
     return jnp.where(jnp.isfinite(g), jnp.clip(g, -largest(g), largest(g)), g)

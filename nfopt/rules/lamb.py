@@ -8,9 +8,11 @@ from nfopt.rules.base import (
     Result,
     Rule,
     bias_correction,
+    capped,
     corrected,
     decayed,
     decayed_again,
+    squared,
     trust_ratio,
 )
 from nfopt.rules.registry import register
@@ -56,8 +58,8 @@ class LAMB(Rule):
         return {"exp_avg": jnp.zeros_like(param), "exp_avg_sq": jnp.zeros_like(param)}
 
     def direction(self, param: Array, grad: Array, buffers: Buffers, t: Array) -> Result:
-        m = self.beta1 * buffers["exp_avg"] + (1 - self.beta1) * grad
-        v = self.beta2 * buffers["exp_avg_sq"] + (1 - self.beta2) * grad**2
+        m = self.beta1 * buffers["exp_avg"] + (1 - self.beta1) * capped(grad)
+        v = self.beta2 * buffers["exp_avg_sq"] + (1 - self.beta2) * squared(grad)
         c1, c2 = bias_correction(self.beta1, t), bias_correction(self.beta2, t)
         size = root(corrected(v, self.beta2, t) + self.eps_root) + self.eps
         d = decayed(corrected(m, self.beta1, t) / size, param, self.weight_decay)

@@ -2,7 +2,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from nfopt.hypers import Scalar, hyper
-from nfopt.rules.base import Buffers, Result, Rule, decayed, decayed_again
+from nfopt.rules.base import Buffers, Result, Rule, capped, decayed, decayed_again, squared
 from nfopt.rules.registry import register
 
 
@@ -50,8 +50,9 @@ class RMSProp(Rule):
 
     def direction(self, param: Array, grad: Array, buffers: Buffers, t: Array) -> Result:
         g = decayed(grad, param, self.weight_decay)
-        r = self.decay * buffers["rms"] + (1 - self.decay) * g**2
-        return decayed_again(grad, param, self.weight_decay) / jnp.sqrt(r + self.eps), {"rms": r}
+        r = self.decay * buffers["rms"] + (1 - self.decay) * squared(g)
+        g = capped(decayed_again(grad, param, self.weight_decay))
+        return g / jnp.sqrt(r + self.eps), {"rms": r}
 
     def has_direction(self) -> bool:
         return self.momentum is None  # m holds past steps with their rates.

@@ -3,7 +3,7 @@ from jax import Array
 
 from nfopt.arrays.dtypes import root
 from nfopt.hypers import Scalar, hyper
-from nfopt.rules.base import Buffers, Result, Rule, corrected, decayed
+from nfopt.rules.base import Buffers, Result, Rule, capped, corrected, decayed, squared
 from nfopt.rules.registry import register
 
 
@@ -66,8 +66,8 @@ class ScheduleFreeAdamW(Rule):
         weight_sum = buffers["weight_sum"] + w
         c = w / jnp.where(weight_sum > 0, weight_sum, 1)
 
-        v = self.beta2 * buffers["exp_avg_sq"] + (1 - self.beta2) * grad**2
-        u = grad / (root(corrected(v, self.beta2, t)) + self.eps)
+        v = self.beta2 * buffers["exp_avg_sq"] + (1 - self.beta2) * squared(grad)
+        u = capped(grad) / (root(corrected(v, self.beta2, t)) + self.eps)
         step, beta = lr * decayed(u, param, self.weight_decay), self.beta1
         # The equations above, in x - p. That is (1 - beta1) * (x - z).
         offset = buffers["average_offset"] + (1 - beta) * step

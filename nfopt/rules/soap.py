@@ -75,7 +75,7 @@ class SOAP(Rule):
     def matrix_part(self, x: Array, buffers: Buffers, t: Array) -> Result:
         m, v = buffers["exp_avg"], buffers["exp_avg_sq"]
         bases = {side: buffers[f"{side}_basis"] for side in SIDES if side in buffers}
-        g = capped(x) if bases else x
+        g = capped(x)
         # At the first step the bases are zero, which leaves m and v zero as well.
         count, rotated_g = t - 1 if bases else t, _rotate(g, bases)
         # m is kept rotated: rounding errors then stay in proportion to the v that divides them.

@@ -124,6 +124,12 @@ def test_other_files_are_refused(tmp_path):
         images.load(tmp_path / "images.npy")
 
 
+def test_channels_may_come_first(tmp_path):
+    last = np.random.default_rng(0).normal(size=(50, 8, 6, 3))
+    np.savez(tmp_path / "first.npz", images=last.transpose(0, 3, 1, 2), labels=np.arange(50))
+    np.testing.assert_array_equal(images.read_npz(tmp_path / "first.npz")[0], last)
+
+
 def test_test_images_are_held_out_the_same_way_every_time(tmp_path):
     np.savez(tmp_path / "ids.npz", images=np.ones((50, 2, 2)), labels=np.arange(50))
     first, second = (images.load(tmp_path / "ids.npz") for _ in range(2))

@@ -14,6 +14,12 @@ WORDS = 50
 CYCLE = " ".join(f"w{i % WORDS}" for i in range(1000))
 
 
+def test_words_keep_their_combining_marks(tmp_path):
+    (tmp_path / "marks.txt").write_text("हिन्दी cafe\u0301 caf\u00e9, " * 500, "utf-8")
+    words = import_from("examples", "text").read_words(tmp_path / "marks.txt")
+    assert words[:4] == ["हिन्दी", "caf\u00e9", "caf\u00e9", ","]
+
+
 @pytest.fixture
 def main(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -37,6 +37,17 @@ def test_a_huge_gradient_gives_the_usual_step(name):
         np.testing.assert_allclose(found, usual, rtol=2e-3, atol=3e-7)
 
 
+@pytest.mark.parametrize("name", ["Adam", "LAMB", "RMSProp", "Adagrad", "ScheduleFreeAdamW"])
+def test_a_second_moment_does_not_overflow(name):
+    opt = getattr(nfopt, name)(
+        W, 0.1, **{"decay": 0.9, "momentum": 0.9} if name == "RMSProp" else {}
+    )
+    usual = opt.step(W, 1e6 * G, opt.states())[0]
+    found, states = opt.step(W, np.float32(1e25) * G, opt.states())
+    np.testing.assert_allclose(found, usual, atol=1e-5)
+    assert all(np.isfinite(x).all() for x in jax.tree.leaves(states))
+
+
 def test_int8_adam_moves_the_rest_beside_a_large_column():
     params = jnp.zeros((16, 256))
     grads = jnp.full_like(params, 1e-6).at[:, 3].set(0.5)
