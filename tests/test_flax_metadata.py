@@ -50,7 +50,7 @@ def test_a_boxed_state_has_the_params_specs_and_steps_as_a_bare_one():
         "exp_avg_scale": jax.P("data", None),
         "step": jax.P(),
     }
-    with pytest.warns(UserWarning, match="Pass boxed=True"):
+    with pytest.raises(nfopt.NfoptError, match="Pass boxed=True"):
         nfopt.to_optax(opt).init(params)
 
 

@@ -124,18 +124,17 @@ def test_wrappers_and_none_gradients():
     bad = jax.tree.map(lambda x: x * np.nan, GRADS[0])
     got, states = with_nfopt(opt, grads=[*GRADS, bad])
     assert_close(got, with_optax(optax.chain(optax.clip_by_global_norm(1), optax.adam(0.1))))
-    after, new = opt.step(got, GRADS[0] | {"c": None}, states)
-    jax.tree.map(np.testing.assert_array_equal, (after["c"], new["c"]), (got["c"], states["c"]))
+    with pytest.raises(nfopt.NfoptError, match=r"gradient at 'c' is None.*Pass zeros"):
+        opt.step(got, GRADS[0] | {"c": None}, states)
 
 
-def test_adopt_keeps_a_group_whole_or_not_at_all():
+def test_adopt_keeps_a_groups_state_beside_a_newcomer():
     params, states = with_nfopt(build(opt="optax.adam", lr=0.1))
     kept = build(opt="optax.adam", lr=0.2, ema=0.9).adopt(params, states)
     assert_close(kept["c"], states["c"] | {"ema": params["c"]})
     grown = params | {"head": normal(2)}
     opt = nfopt.from_config(grown, {"opt": "optax.adam", "lr": 0.1})
-    fresh = opt.states()
-    assert_close(opt.adopt(grown, states), fresh | {"_nfopt": fresh["_nfopt"] | {"count": 4}})
+    assert_close(opt.adopt(grown, states), states | {"head": opt.states()["head"]})
 
 
 @pytest.mark.parametrize(

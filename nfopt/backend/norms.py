@@ -97,7 +97,8 @@ def norm(x: jax.Array, axes: Axes = None, bulk: jax.Array | None = None) -> Norm
     def again_if_needed(x: jax.Array, bulk: jax.Array) -> Squares:
         plain = _squares(x, x.dtype, axes)
         branches = (lambda: jnp.zeros_like(plain)), (lambda: _shrunk_squares(bulk, axes, plain))
-        return Squares(plain, jax.lax.cond(is_finite(jnp.sum(plain)), *branches))
+        # Not their sum, which XLA would make from the squares, and store those for two readers.
+        return Squares(plain, jax.lax.cond(is_finite(jnp.max(plain, initial=0)), *branches))
 
     plain, shrunk = by_platform(x, x if bulk is None else bulk, gpu=at_once, other=again_if_needed)
     fits = is_finite(plain) | (shrunk == 0)

@@ -50,7 +50,7 @@ def add_members(cls: Any, rule: type[Rule]) -> None:
             return param, state
         step = state["step"] + 1
         t = jnp.asarray(step, maths_dtype(param))
-        if cls._nfopt_promotes:
+        if self._nfopt_promotes:
             check_flags({name: opt_params.get(name) for name in known})
         own = make_rule(opt_params)
         layers = _layers(own, param)

@@ -106,8 +106,9 @@ def equinox():
 @pytest.mark.parametrize("make", [linen, with_nnx, equinox])
 def test_every_frameworks_moments_find_their_parameters(make):
     params, state = jax.tree.map(lambda x: np.full(x.shape, 7, x.dtype), make())
+    state = optax.tree.set(state, mu=jax.tree.map(lambda x: x + 1, optax.tree.get(state, "mu")))
     states = nfopt.Adam(params, 0.1).adopt(params, state)
-    assert {float(x) for leaf in jax.tree.leaves(states) for x in np.ravel(leaf)} == {7}
+    assert {float(x) for leaf in jax.tree.leaves(states) for x in np.ravel(leaf)} == {7, 8}
 
 
 @pytest.mark.parametrize(
@@ -115,27 +116,36 @@ def test_every_frameworks_moments_find_their_parameters(make):
     [
         (optax.chain(optax.adam(0.1), optax.ema(0.9)), {}, "Nothing here takes 'EmaState.ema'"),
         (optax.MultiSteps(optax.adam(0.1), 2), {}, "MultiStepsState.acc_grads"),
-        (optax.adabelief(0.1), {}, "ScaleByBeliefState.mu"),
-        (optax.lion(0.1), {}, "fit ScaleByLionState at 'body/w', 'head/w'"),
-        (optax.adam(0.1), {"state_dtype": "int8"}, "fit ScaleByAdamState"),
-        (optax.adam(0.1), {"opt": "optax.adam"}, "fit ScaleByAdamState"),
-        (optax.sgd(0.1, 0.9), {"opt": "Muon"}, "fit TraceState"),
-        (optax.sgd(0.1), {"opt": "SGD", "lr": RATE}, "no count, so the schedules start at 0"),
-        (optax.inject_hyperparams(optax.adam)(0.025), {}, "Its learning_rate is 0.025"),
-        (optax.inject_hyperparams(optax.adam)(0.1, b2=0.9999), {}, "Its b2 is 0.9999.*set beta2"),
-        (optax.lars(0.1), {"opt": "SGD", "momentum": 0.9}, "a TraceState after the rate"),
     ],
 )
-def test_what_does_not_carry_over_is_named(tx, config, message):
+def test_what_no_parameter_lacks_is_named(tx, config, message):
     with pytest.warns(UserWarning, match=message) as caught:
         nfopt.from_config(PARAMS, ADAM | config).adopt(PARAMS, tx.init(PARAMS))
     assert [x.filename for x in caught] == [__file__]
 
 
+@pytest.mark.parametrize(
+    ("tx", "config", "message"),
+    [
+        (optax.adabelief(0.1), {}, "ScaleByBeliefState.mu"),
+        (optax.lion(0.1), {}, "fit ScaleByLionState at 'body/w', 'head/w'"),
+        (optax.adam(0.1), {"opt": "optax.adam"}, "fit ScaleByAdamState"),
+        (optax.sgd(0.1, 0.9), {"opt": "Muon"}, "fit TraceState"),
+        (optax.sgd(0.1), {"opt": "SGD", "lr": RATE}, "no count for the schedules"),
+        (optax.inject_hyperparams(optax.adam)(0.025), {}, "learning_rate is 0.025"),
+        (optax.inject_hyperparams(optax.adam)(0.1, b2=0.9999), {}, "b2 is 0.9999.*Set beta2"),
+        (optax.lars(0.1), {"opt": "SGD", "momentum": 0.9}, "a TraceState after the rate"),
+    ],
+)
+def test_what_would_not_carry_over_is_refused(tx, config, message):
+    with pytest.raises(nfopt.NfoptError, match=message):
+        nfopt.from_config(PARAMS, ADAM | config).adopt(PARAMS, tx.init(PARAMS))
+
+
 def test_what_is_reset_or_frozen_is_not_missed():
     params, state, _ = optax_run(optax.adam(0.1))
     params |= {"head": {"w": np.ones(5, np.float32)}}
-    with pytest.warns(UserWarning, match="at 'head/w':"):
+    with pytest.raises(nfopt.NfoptError, match=r"at 'head/w':.*reset"):
         nfopt.Adam(params, 0.1).adopt(params, state)
     opt = nfopt.Adam(params, 0.1, groups=[{"match": "body/*", "frozen": True}])
     assert_same(opt.adopt(params, state, reset="head/*", count=0), opt.states())
@@ -166,14 +176,15 @@ def adams(*shape):
     [
         ({"w": adams(2, 3)}, "w"),
         ({"fc": {"weight": adams(3, 2)}}, "fc/weight"),
-        ({"w": adams(3, 2) | {"max_exp_avg_sq": np.ones((3, 2))}}, "w"),
         ({"w": {"momentum_buffer": np.ones((3, 2))}}, "w"),
     ],
 )
 def test_a_pytorch_state_that_does_not_fit_is_named(state, lost):
     params = {"w": jnp.ones((3, 2)), "norm": jnp.ones((1, 1, 2)), "head": jnp.ones(3)}
-    with pytest.warns(UserWarning, match=f"fit those at '{lost}': .*transpose"):
-        states = nfopt.Adam(params, 0.1).adopt(params, state | {"norm": adams(2), "head": adams(9)})
+    opt, rest = nfopt.Adam(params, 0.1), {"norm": adams(2), "head": adams(9)}
+    with pytest.raises(nfopt.NfoptError, match=f"fit those at '{lost}': .*transpose"):
+        opt.adopt(params, state | rest)
+    states = opt.adopt(params, rest)
     assert [states[name]["step"] for name in params] == [0, 5, 0]
 
 

@@ -32,9 +32,8 @@ def old():
 
 def test_count_restarts_the_schedules_and_nothing_else(old):
     opt = tuner()
-    with pytest.warns(UserWarning, match="200 updates.*'lr/default' has ended.*count=0") as caught:
-        assert opt.metrics(opt.adopt(PARAMS, old))["lr/default"] == 0
-    assert caught[0].filename == __file__
+    with pytest.raises(nfopt.NfoptError, match=r"200 updates.*'lr/default' has ended.*count=0"):
+        opt.adopt(PARAMS, old)
     states = opt.adopt(PARAMS, old, count=0)
     assert opt.metrics(states)["lr/default"] == pytest.approx(0.1)
     assert_same(states, old | {"_nfopt": {"count": np.int32(0)}})
@@ -56,8 +55,9 @@ def test_count_restarts_the_schedules_and_nothing_else(old):
         ({"lr": 0.1, "ema": {"decay": nfopt.CosineDecay(0.99, 0.9, 60)}}, True),
     ],
 )
-def test_any_schedule_that_has_ended_is_warned_of(old, settings, has_ended):
-    with pytest.warns(UserWarning, match="has ended") if has_ended else contextlib.nullcontext():
+def test_any_schedule_that_has_ended_is_refused(old, settings, has_ended):
+    refusal = pytest.raises(nfopt.NfoptError, match="has ended")
+    with refusal if has_ended else contextlib.nullcontext():
         assert_same(tuner(**settings).adopt(PARAMS, old), old)
 
 

@@ -85,13 +85,12 @@ def test_eager_step_compiles_once_and_donates_nothing():
     ("overrides", "expected"),
     [
         ({}, [0.2, 0.4]),
-        ({"lr": 0.5}, [1.0, 0.5]),
         ({"head": {"lr": 0.5}}, [0.2, 0.5]),
         ({"default": {"lr": 0.5}}, [1.0, 0.4]),
         ({"head": {"lr": 0.5}, "lr": 0.7}, [1.4, 0.5]),
         ({"lr_scale": 0.5}, [0.1, 0.2]),
         ({"head": {"lr_scale": 2.0}, "lr_scale": 0.5}, [0.1, 0.8]),
-        ({"lr": 0.5, "lr_scale": 0.5}, [0.5, 0.25]),
+        ({"default": {"lr": 0.5}, "lr_scale": 0.5}, [0.5, 0.2]),
         ({"weight_decay": 1.0}, [0.3, 0.4]),
         ({"eps": 1.0}, [0.2, 0.2]),
     ],
@@ -158,11 +157,10 @@ def test_adopt_keeps_everything_across_a_regrouping(adam_states):
     ("head", "group"),
     [
         (np.ones(7, np.float32), {}),
-        (PARAMS["head"]["w"], {"amsgrad": True}),
         (PARAMS["head"]["w"], {"opt": nfopt.Adamax}),
         (PARAMS["head"]["w"], {"opt": nfopt.SGD, "lr": 0.1, "momentum": 0.9}),
     ],
-    ids=["new shape", "one more buffer", "one buffer in common", "other rule"],
+    ids=["new shape", "one buffer in common", "other rule"],
 )
 def test_adopt_starts_afresh_unless_all_buffers_fit(adam_states, head, group):
     params = PARAMS | {"head": {"w": head}}
@@ -226,12 +224,12 @@ def test_refused_setting_changes_nothing(name, value):
     assert (opt.lr, opt.momentum, opt.get_hyper("head/w", "momentum")) == (0.1, 0.9, 0.9)
 
 
-def test_setting_lr_after_the_caller_traced_step_warns():
+def test_setting_lr_after_the_caller_traced_step_is_refused():
     opt = nfopt.SGD(PARAMS, lr=0.1)
     jax.jit(opt.step)(PARAMS, GRADS, opt.states())
-    with pytest.warns(UserWarning, match="keeps the old lr.*overrides="):
+    with pytest.raises(nfopt.NfoptError, match=r"keep the old lr.*overrides="):
         opt.lr = 0.5
-    assert moves(train(opt, 1)[0]) == [0.5, 0.5]
+    assert moves(train(opt, 1)[0]) == [0.1, 0.1]
 
 
 def test_describe_shows_each_group_and_allocates_nothing():

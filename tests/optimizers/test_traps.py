@@ -110,14 +110,12 @@ def sam(params=PARAMS):
 
 
 @pytest.mark.parametrize("wrapper", [nfopt.ClipGlobalNorm, nfopt.Accumulate])
-def test_a_wrapper_outside_sam_acts_on_the_second_gradient(wrapper):
-    def second(params):
-        return {"w": 100 * GRADS["w"]}
-
+def test_a_wrapper_inside_sam_acts_on_the_second_gradient_and_outside_is_refused(wrapper):
     inside = nfopt.SAM(wrapper(nfopt.SGD(PARAMS, 0.1), 2))
-    expected = stepped(inside, grad_fn=second)
-    np.testing.assert_array_equal(stepped(wrapper(sam(), 2), grad_fn=second), expected)
-    assert np.linalg.norm(expected - PARAMS["w"]) <= 0.2 + 1e-6
+    after = stepped(inside, grad_fn=lambda params: {"w": 100 * GRADS["w"]})
+    assert np.linalg.norm(after - PARAMS["w"]) <= 0.2 + 1e-6
+    with pytest.raises(nfopt.NfoptError, match=rf"Write SAM\({wrapper.__name__}\("):
+        wrapper(sam(), 2)
 
 
 def test_skipping_outside_sam_sees_the_second_gradient():
@@ -134,10 +132,10 @@ def trained(opt, slopes, **options):
     return state, metrics
 
 
-def test_the_train_step_applies_sam_first_however_it_is_nested():
-    state, _ = trained(nfopt.Accumulate(sam(), 2), [100, 1])
+def test_the_train_step_applies_sam_first():
+    state, _ = trained(nfopt.SAM(nfopt.Accumulate(nfopt.SGD(PARAMS, 0.1), 2)), [100, 1])
     np.testing.assert_allclose(state.params["w"], 1 - 0.1 * 50.5, rtol=1e-6)
-    state, _ = trained(nfopt.ClipGlobalNorm(sam(), 2**0.5), [100])
+    state, _ = trained(nfopt.SAM(nfopt.ClipGlobalNorm(nfopt.SGD(PARAMS, 0.1), 2**0.5)), [100])
     np.testing.assert_allclose(state.params["w"], 0.9, rtol=1e-6)
 
 

@@ -96,7 +96,8 @@ def test_int8_at_the_ends_of_its_range():
         form = Int8("x", signed)
         return form.decode(form.encode(jnp.array(values), random_bits)).tolist()
 
-    assert through(True, -1.0, 0.0, 1e-20) == [-1, 0, 0]
+    assert through(True, -1.0, 1e-20, 1.0, 0.0) == [-1, 0, 1, 0]
+    assert through(True, -1.0, 0.0, 1e-20) == [-1, 0, pytest.approx(1e-20, rel=0.5)]  # an outlier
     one, zero, tiny = through(False, 1.0, 0.0, 1e-20)
     assert (one, zero, tiny > 0) == (1, 0, True)
     assert np.isnan(through(True, np.nan)[0])
@@ -156,7 +157,7 @@ def test_adopt_between_precisions():
     kept = nfopt.Adam(half, 0.1, state_dtype="bfloat16").adopt(half, states)["t"]
     np.testing.assert_allclose(np.float32(kept["exp_avg"]), states["t"]["exp_avg"], rtol=2**-8)
     assert (kept["step"], kept["compensation"].any()) == (1, False)
-    assert nfopt.Adam(half, 0.1, state_dtype="int8").adopt(half, states)["t"]["step"] == 0
+    assert nfopt.Adam(half, 0.1, state_dtype="int8").adopt(half, states)["t"]["step"] == 1
 
 
 @pytest.mark.parametrize(

@@ -75,13 +75,10 @@ def test_unfreezing_keeps_all_else(first, then):
 def test_the_average_of_the_model_state_comes_goes_and_is_reset():
     old, before = first_stage("jit")
     step, plain = (nfopt.make_train_step(noisy, optimizer(ALL | {"ema": x})) for x in (0.5, None))
-    with pytest.warns(UserWarning, match="has ended") as caught:
-        without = plain.adopt(old)
-    assert (caught[0].filename, without.ema_model_state, without.loss_scale) == (
-        __file__,
-        None,
-        None,
-    )
+    with pytest.raises(nfopt.NfoptError, match="has ended"):
+        plain.adopt(old)
+    without = plain.adopt(old, count=2)
+    assert (without.ema_model_state, without.loss_scale) == (None, None)
     assert_close(step.adopt(without, count=0).ema_model_state, before.model_state)
     mean = "norm/~/mean_ema"
     averaged = step.adopt(old, reset=f"{mean}/*", count=0).ema_model_state

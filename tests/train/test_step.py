@@ -126,12 +126,12 @@ def test_a_groups_override_wins_and_frozen_parameters_stay():
     assert_close(got["head"], moved(params, grads, -0.5)["head"])
 
 
-def test_setting_a_hyperparameter_after_compiling_warns():
+def test_a_hyperparameter_that_is_set_after_compiling_is_followed():
     opt = sgd()
     step, state = start(mlp, opt)
-    step(state, make_batch(0))
-    with pytest.warns(UserWarning, match="overrides"):
-        opt.lr = 0.5
+    state, _ = step(state, make_batch(0))
+    opt.lr = 0.5
+    assert step(state, make_batch(0))[1]["lr/default"] == 0.5
 
 
 @JIT_AND_PMAP

@@ -68,14 +68,13 @@ def test_it_stays_on_guard_while_it_accepts_a_rise(at):
     assert skipped(norms) == sorted({*range(200, 263), at, 300})
 
 
-def test_in_another_order_it_judges_sams_second_gradient_and_warns_of_clipping():
+def test_in_another_order_it_judges_sams_second_gradient_and_refuses_clipping():
     sgd = nfopt.SGD(p := jnp.ones(()), lr=1.0)
     opt = nfopt.SkipSpikes(nfopt.SAM(sgd, rho=1.0), limit=100)
     assert opt.step(p, p, opt.states(), grad_fn=lambda p: 1e6 * p)[0] == 1
     assert opt.step(p, 1e6 * p, opt.states(), grad_fn=lambda p: p)[0] == -1
-    opt = nfopt.ClipGlobalNorm(nfopt.SkipSpikes(sgd), 1.0)
-    with pytest.warns(UserWarning, match="ClipGlobalNorm is outside SkipSpikes"):
-        opt.step(p, p, opt.states())
+    with pytest.raises(nfopt.NfoptError, match="cannot go outside SkipSpikes"):
+        nfopt.ClipGlobalNorm(nfopt.SkipSpikes(sgd), 1.0)
 
 
 def test_steady_and_zero_norms_are_no_spikes():

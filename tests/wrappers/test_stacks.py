@@ -56,7 +56,11 @@ def draw_wrappers(rng):
             "by_path": one_of({}, {"head": {"alpha": 0.1, "k": 4}}),
         },
     }
-    return {str(key): hypers[key] for key in rng.permutation(list(hypers))[: rng.integers(2, 7)]}
+    keys = list(map(str, rng.permutation(list(hypers))[: rng.integers(2, 7)]))
+    if "sam" in keys:  # It must enclose these.
+        first = min(keys.index(key) for key in ("sam", "accumulate", "clip_norm") if key in keys)
+        keys.insert(first, keys.pop(keys.index("sam")))
+    return {key: hypers[key] for key in keys}
 
 
 def build(params, wrappers):

@@ -81,7 +81,8 @@ def test_sam_neither_moves_nor_counts_a_frozen_parameter():
 def test_rho_by_group_override_schedule_and_setting():
     opt, grads = nfopt.SAM(sgd(), rho=1, groups={"head": {"rho": 10}}), pair(3, 4)
     check(nearby_point(opt, ZEROS, grads), 0.6, 8)
-    check(nearby_point(opt, ZEROS, grads, overrides={"rho": 5}), 3, 4)
+    with pytest.raises(nfopt.NfoptError, match="differ in rho"):
+        nearby_point(opt, ZEROS, grads, overrides={"rho": 5})
     check(nearby_point(opt, ZEROS, grads, overrides={"head": {"rho": 5}}), 0.6, 4)
     opt.rho = nfopt.CosineDecay(0, 4, num_steps=2)
     check(nearby_point(opt, ZEROS, grads, itr=1), 1.2, 8)
@@ -288,7 +289,7 @@ def test_wrapping_leaves_the_inner_optimizer_as_it_is():
     check(run(opt, [ONES])[0], -2, -2)
     check(run(inner, [ONES])[0], -1, -1)
     assert set(inner.states()["head"]) == {"step"}
-    with pytest.warns(UserWarning, match="Set it on the wrapper"):
+    with pytest.raises(nfopt.NfoptError, match="Set it on the wrapper"):
         inner.lr = 3
     assert opt.lr == 2
 
@@ -296,7 +297,7 @@ def test_wrapping_leaves_the_inner_optimizer_as_it_is():
 def test_wrapping_an_optimizer_that_holds_a_run_points_to_adopt():
     inner = sgd()
     inner.plugin(run(inner, [ONES])[1])
-    with pytest.warns(UserWarning, match="adopt"):
+    with pytest.raises(nfopt.NfoptError, match="adopt"):
         nfopt.EMA(inner, 0.5).states()
 
 
