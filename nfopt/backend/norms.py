@@ -91,8 +91,10 @@ def norm(x: jax.Array, axes: Axes = None, bulk: jax.Array | None = None) -> Norm
     """
 
     def at_once(x: jax.Array, bulk: jax.Array) -> Squares:
-        one, small = _units(x.dtype)
-        return Squares(_squares(x, x.dtype, axes, one), _squares(bulk, x.dtype, axes, small))
+        # As one complex sum. For two sums down columns, XLA would store the squares.
+        shrunk = bulk * _units(x.dtype)[1]
+        both = jnp.sum(jax.lax.complex(x * x, shrunk * shrunk), axes)
+        return Squares(both.real, both.imag)
 
     def again_if_needed(x: jax.Array, bulk: jax.Array) -> Squares:
         plain = _squares(x, x.dtype, axes)
