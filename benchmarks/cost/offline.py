@@ -74,8 +74,8 @@ class Cost(NamedTuple):
     """Of one run on one device.
 
     Attributes:
-        traffic: The bytes of every kernel's inputs and outputs. An input counts whole even if the
-            kernel reads a slice of it, and even if it is still in the cache.
+        traffic: The bytes of every kernel's inputs and outputs. An input counts even if it is
+            still in the cache. Of a dynamic slice or its update, just the slice counts.
         peak: The bytes of the arguments, the results that replace none, and the temporaries.
         branches: Conditionals, and loops of unknown length. For each, the host waits for a flag.
     """
@@ -129,7 +129,8 @@ def cost(compiled: Any, busy: bool = True) -> Cost:
     def add_up(computation: str) -> Counter[str]:
         total: Counter[str] = Counter()
         sizes = {line["name"]: _bytes(line["type"]) for line in computations[computation]}
-        for name, _, op, inputs, options in (x.groups() for x in computations[computation]):
+        for line in computations[computation]:
+            name, _, op, inputs, options = line.groups()
             inner = [
                 add_up(x) for x in _NAME.findall(options) if op in _NESTING and x in computations
             ]
@@ -146,13 +147,37 @@ def cost(compiled: Any, busy: bool = True) -> Cost:
                 total["collectives"] += 1
             elif not (_NO_KERNEL.fullmatch(op) or "AllocateBuffer" in options):
                 total["kernels"] += 1
+                fused = re.search(r"calls=(%[\w.-]+)", options) if op == "fusion" else None
                 total["traffic"] += sum(sizes[x] for x in {name, *_NAME.findall(inputs)})
+                total["traffic"] -= (
+                    _untouched(computations[fused[1]]) if fused else _untouched([line], sizes)
+                )
         return total
 
     total, memory = add_up("ENTRY"), compiled.memory_analysis()
     new = memory.output_size_in_bytes - memory.alias_size_in_bytes
     total["peak"] = memory.argument_size_in_bytes + new + memory.temp_size_in_bytes
     return Cost(*(total[field] for field in Cost._fields))
+
+
+def _untouched(kernel: list[re.Match[str]], outside: dict[str, int] | None = None) -> int:
+    """The bytes of its inputs and outputs that lie outside the slices which it reads or updates."""
+    sizes = (outside or {}) | {line["name"]: _bytes(line["type"]) for line in kernel}
+    source = {name: name for name in outside or ()}  # the input that each array is, as it lies
+    touched: Counter[str] = Counter()
+    unwritten = 0
+    for name, _, op, inputs, _ in (line.groups() for line in kernel):
+        operands = _NAME.findall(inputs)
+        if op == "parameter" or (op == "bitcast" and operands[0] in source):
+            source[name] = source[operands[0]] if operands else name
+            continue
+        for i, operand in ((i, source[x]) for i, x in enumerate(operands) if x in source):
+            if (op, i) == ("dynamic-update-slice", 0):
+                unwritten += sizes[name] - sizes[operands[1]]
+                touched[operand] += 0
+            else:
+                touched[operand] += sizes[name if (op, i) == ("dynamic-slice", 0) else operand]
+    return unwritten + sum(max(sizes[x] - size, 0) for x, size in touched.items())
 
 
 _NESTING = ("conditional", "while", "call", "async-start")

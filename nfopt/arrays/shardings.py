@@ -168,7 +168,7 @@ def on_auto_axes(function: Callable[..., PyTree], like: PyTree, args: Any) -> It
     """Gives `function` in a form to call on `args` under jit. Its results have the types of `like`.
 
     On a mesh with Explicit axes, it runs as if they were Auto. So no rule, wrapper or storage has
-    to say how its gathers and products are sharded.
+    to say how its gathers and products are sharded. `like` may be a prefix of the results.
     """
     found = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves((like, args)))
     meshes = list(dict.fromkeys(mesh for mesh in found if not mesh.empty))
@@ -195,6 +195,7 @@ def _across_meshes(mesh: Any, function: Callable[..., PyTree], like: PyTree, *ar
     args = jax.tree.map(lambda x: retyped(x, NamedSharding(auto, PartitionSpec())), args)
     with jax.sharding.use_abstract_mesh(auto):
         results = function(*args)
+    like = jax.tree.broadcast(like, results)
     return jax.tree.map(lambda x, old: retyped(x, jax.typeof(old).sharding), results, like)
 
 

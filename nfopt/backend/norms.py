@@ -109,6 +109,11 @@ def norm(x: jax.Array, axes: Axes = None, bulk: jax.Array | None = None) -> Norm
     return Norm(*(jnp.expand_dims(part, axes or ()) for part in (size, unit)))
 
 
+def squares_of_part(x: jax.Array, dtype: Any, axes: Axes) -> Squares:
+    """Sums over `axes` that can be added to those of other parts. They read the array at once."""
+    return Squares(*(_squares(x, dtype, axes, unit) for unit in _units(dtype)))
+
+
 def sum_of_squares(x: jax.Array, axes: Axes) -> jax.Array:
     return _squares(x, maths_dtype(x), axes)
 

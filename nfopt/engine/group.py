@@ -27,16 +27,21 @@ from nfopt.wrappers.data import Measure, Numbers, ParamState, StepData
 
 
 def update(
-    plan: Plan, placement: Placement, itr: Any, changes: Changes, data: StepData
+    plan: Plan, placement: Placement, itr: Any, changes: Changes, has_deltas: bool, data: StepData
 ) -> StepData:
-    """Updates every parameter that has a gradient, with the hyperparameters of step `itr`."""
+    """Updates every parameter that has a gradient, with the hyperparameters of step `itr`.
+
+    If it `has_deltas`, the group rules have run, and what they found stands for those gradients.
+    """
     last = None  # the parameter that was updated last
     for group in plan.active:
         grads: Mapping[str, Grad] = {p: data.grads[p] for p in group.paths if p in data.grads}
+        if not grads:
+            continue
         for path in filter(lambda path: is_sparse(grads[path]), grads):
             _check_sparse(group, path)
         hypers = detach_unless(data.gate, group.values(itr, changes.get(group.name, {})))
-        if grads and group.has_group_rule:
+        if group.has_group_rule and not has_deltas:
             grads, data = group_rules.find_deltas(plan, group, hypers, grads, data)
         directions = matrices.find_directions(plan, placement, group, hypers, data)
 
@@ -46,9 +51,10 @@ def update(
             measure = data.observer.measure(path) if data.observer else None
             # Buffers on the host come for one parameter at a time.
             state = fetch_after(states[path], (last, data.grads[path]))
+            leaf = plan.leaves[path].on(data.slices.get(path))
             with in_group(group, path):
                 last, state, measures[path] = update_one(
-                    plan.leaves[path], measure, params[path], state, grad, directions.get(path)
+                    leaf, measure, params[path], state, grad, directions.get(path)
                 )
             params[path], states[path] = last, offload.send_back(state, states[path])
         data = data.replace(params=params, param_states=states, measures=measures)

@@ -15,6 +15,7 @@ from nfopt.arrays.sparse import Grad, values_of
 from nfopt.backend.branches import Gate, both, select
 from nfopt.errors import NfoptError
 from nfopt.hypers import Hypers, cast
+from nfopt.jaxprs.slicing import on_slices
 from nfopt.modifiers.cautious import cautious, cautious_decay
 from nfopt.modifiers.hyperball import RADIUS, on_hyperball
 from nfopt.modifiers.projection import projected
@@ -39,7 +40,7 @@ def update(
 
     `direction` is the rule's result, if the devices have worked that out together: see `matrices`.
     """
-    t, rows = increment(state["step"]), Rows.touched_by(grad, param, gate)
+    t, rows = increment(state["step"]), Rows.touched_by(grad, param, gate, leaf.slices)
     state = prepare(leaf, param, state, t, gate)
     weights, buffers = leaf.store.load(param, state, rows, functools.partial(_bound, leaf, hypers))
     take_step = functools.partial(_take_step, leaf, hypers, t, direction)
@@ -97,7 +98,12 @@ def _project(
 ) -> Step:
     """The step, with the projection as a part of its move."""
     step = take_step(weights, *rest)
-    after = projected(leaf.group.modifiers.project, step.weights, param, leaf.layout)
+    project = functools.partial(projected, leaf.group.modifiers.project, layout=leaf.layout)
+    if leaf.slices and callable(leaf.group.modifiers.project):
+        part = leaf.slices.param
+        after = on_slices(project, (step.weights, param), (part, part), part)
+    else:
+        after = project(step.weights, param)
     move = step.rate * step.direction + (step.weights - after)
     return step._replace(weights=after, rate=1, direction=move)
 
@@ -115,7 +121,12 @@ def _call_rule(
     scale, layout = leaf.spread(leaf.scale), leaf.layers.layout
     if layout and scale is not None:
         scale = jnp.broadcast_to(leaf.scale, layout.lengths("s", weights.shape))
-    return leaf.layers.map(for_one_layer, (weights, grad), buffers, scale)
+    call = functools.partial(leaf.layers.map, for_one_layer)
+    if leaf.slices is None or leaf.takes_apart(leaf.slices.param.axis):
+        return call((weights, grad), buffers, scale)
+    part, own = leaf.slices.param, {name: leaf.slices.state[name] for name in buffers}
+    arrays, slices = ((weights, grad), buffers), ((part, part), own)
+    return on_slices(lambda *x: call(*x, scale), arrays, slices, (part, own))
 
 
 def check_result(rule: type, result: Any, given: Result) -> Result:

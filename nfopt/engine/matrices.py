@@ -94,21 +94,21 @@ def find_directions(
         return {}
     devices, members = count_devices(data.params[paths[0]], placement.pmap_axis), {}
     for path in paths:
-        layout, size = plan.leaves[path].layout, plan.trained[path].size
+        layout, size = plan.leaves[path].layout, data.params[path].size
         is_shared = devices > 1 or (layout and layout.axes("s") and size > _MOST_AT_ONCE)
         if layout and layout.is_matrix and size and is_shared:
-            members[path] = _member(plan, placement, path, layout, data.param_states[path])
+            members[path] = _member(plan, placement, path, layout, data)
     before = jit_for_twins(functools.partial(_before, hypers, data.gate))
     on_matrices = jit_for_twins(functools.partial(_on_matrices, hypers, placement.pmap_axis))
 
-    found = {}
-    for stacked in _stacks(plan, members, devices):
+    found, leaves = {}, {path: plan.leaves[path].on(data.slices.get(path)) for path in members}
+    for stacked in _stacks(data.params, members, devices):
         arguments, buffers = {}, {}
         with in_group(group, first := stacked[0]):
             for path in stacked:
                 state = fetch_after(data.param_states[path], data.grads[path])
                 arrays = data.params[path], state, data.grads[path]
-                arguments[path], buffers[path] = before(plan.leaves[path], members[path], *arrays)
+                arguments[path], buffers[path] = before(leaves[path], members[path], *arrays)
             stack = jax.tree.map(lambda *x: jnp.concatenate(x), *arguments.values())
             results, start = on_matrices(plan.leaves[first], members[first], stack), 0
         for path in stacked:
@@ -119,21 +119,22 @@ def find_directions(
     return found
 
 
-def _member(
-    plan: Plan, placement: Placement, path: str, layout: Layout, state: ParamState
-) -> _Member:
+def _member(plan: Plan, placement: Placement, path: str, layout: Layout, data: StepData) -> _Member:
+    state, shape = data.param_states[path], data.params[path].shape
     specs: dict[Any, Any] = {name: spec for (own, name), spec in placement.specs if own == path}
     of_param, exempt = specs.pop(None, None), plan.group_of[path].cls.full_precision
     # The input is made where the buffers are, which ZeRO splits further than the parameter.
-    like = (n for n in specs if state[n].shape == plan.trained[path].shape and n not in exempt)
+    like = (n for n in specs if state[n].shape == shape and n not in exempt)
     return _Member(layout, of_param, specs.get(next(like, None), of_param), tuple(specs.items()))
 
 
-def _stacks(plan: Plan, members: Mapping[str, _Member], devices: int) -> Iterator[list[str]]:
+def _stacks(
+    params: Mapping[str, Array], members: Mapping[str, _Member], devices: int
+) -> Iterator[list[str]]:
     """The parameters that are stacked together: as few as give each device an equal share."""
     waiting: dict[Hashable, dict[str, int]] = collections.defaultdict(dict)
     for path, (layout, _, spec, _) in members.items():
-        param = plan.trained[path]
+        param = params[path]
         count = math.prod(layout.lengths("s", param.shape))
         split = layout.flat_spec(spec or jax.P())
         kind = (layout.layer_shape(param.shape), maths_dtype(param), split, count % devices == 0)

@@ -46,28 +46,37 @@ class Job(NamedTuple):
 
 def update(job: Job, data: StepData) -> StepData:
     """One call of `step`."""
-    plan, wrappers, (itr, changes, keywords) = job.plan, job.wrappers, job.arguments
+    plan, (itr, changes, keywords) = job.plan, job.arguments
     if "grad_fn" in keywords:
-        keywords = {**keywords, "grad_fn": _coalesce(plan, keywords["grad_fn"])}
+        keywords = {**keywords, "grad_fn": coalesced(plan, keywords["grad_fn"])}
     job = job._replace(arguments=StepArguments(itr, changes, keywords))
-
-    stack: Inner = functools.partial(group.update, plan, job.placement, itr, changes)
-    for wrapper in (x for x in reversed(wrappers) if x.cls.follows_updates):
-        stack = functools.partial(_through, job, wrapper, stack)
-    stack = functools.partial(_with_pooled_counts, stack)
-    outer = sorted(wrappers, key=lambda wrapper: not wrapper.cls.perturbs)
-    for wrapper in (x for x in reversed(outer) if not x.cls.follows_updates):
-        stack = functools.partial(_through, job, wrapper, stack)
+    following = [x for x in job.wrappers if x.cls.follows_updates]
+    stack = functools.partial(_with_pooled_counts, around(job, following, on_groups(job)))
+    outer = sorted(job.wrappers, key=lambda wrapper: not wrapper.cls.perturbs)
+    stack = around(job, [x for x in outer if x not in following], stack)
 
     gate = data.gate
-    data = data.replace(grads=_coalesce(plan, data.grads), gate=None, observer=plan.observer)
+    data = data.replace(grads=coalesced(plan, data.grads), gate=None, observer=plan.observer)
     data = plan.observer.start(data) if plan.observer else data
     return stack(data) if gate is None else update_when(gate, stack, data)
 
 
+def on_groups(job: Job, has_deltas: bool = False) -> Inner:
+    """The innermost stage."""
+    itr, changes, _ = job.arguments
+    return functools.partial(group.update, job.plan, job.placement, itr, changes, has_deltas)
+
+
+def around(job: Job, wrappers: Wrappers, inner: Inner) -> Inner:
+    """The stages of these wrappers, and then `inner`."""
+    for wrapper in reversed(wrappers):
+        inner = functools.partial(_through, job, wrapper, inner)
+    return inner
+
+
 def _through(job: Job, wrapper: WrapperSpec, inner: Inner, data: StepData) -> StepData:
     stage = make_wrapper(wrapper, job.arguments, None, data.gate)
-    return stage.update(data, inner, _context(job, wrapper, data.gate))
+    return stage.update(data, inner, _context(job, wrapper, data))
 
 
 def _with_pooled_counts(inner: Inner, data: StepData) -> StepData:
@@ -78,7 +87,7 @@ def _with_pooled_counts(inner: Inner, data: StepData) -> StepData:
     return inner(data.with_buffers({path: {"step": count} for path, count in counts.items()}))
 
 
-def _coalesce(plan: Plan, grads: Mapping[str, Grad]) -> dict[str, Grad]:
+def coalesced(plan: Plan, grads: Mapping[str, Grad]) -> dict[str, Grad]:
     rows = {path: plan.trained[path].shape[0] for path, x in grads.items() if is_sparse(x)}
     return {path: coalesce(x, rows[path]) if path in rows else x for path, x in grads.items()}
 
@@ -91,22 +100,26 @@ def make_wrapper(
     return wrapper.cls(**detach_unless(gate, hypers.evaluate(wrapper.cls, given, arguments.itr)))
 
 
-def _context(job: Job, wrapper: WrapperSpec, gate: Gate) -> StepContext:
+def _context(job: Job, wrapper: WrapperSpec, data: StepData) -> StepContext:
     plan, groups = job.plan, job.plan.active if wrapper.cls.per_group else []
-    by_group = {x: make_wrapper(wrapper, job.arguments, x.name, gate) for x in groups}
+    by_group = {x: make_wrapper(wrapper, job.arguments, x.name, data.gate) for x in groups}
     write = jit_for_twins(_write_weights)
     return StepContext(
         job.arguments.keywords,
         at=lambda path: by_group[plan.group_of[path]],
         read_weights=lambda path, param, state: plan.leaves[path].store.read(param, state),
-        write_weights=lambda path, *args: write(plan.leaves[path], None, *args),
+        write_weights=lambda path, *args: write(
+            plan.leaves[path].on(data.slices.get(path)), None, *args
+        ),
     )
 
 
 def _write_weights(
     leaf: Leaf, _: None, param: jax.Array, state: ParamState, weights: jax.Array, due: jax.Array
 ) -> tuple[jax.Array, ParamState]:
-    bits = random_bits(state["step"], leaf.seed, Rows(param.shape, None), prefix="rewrite ")
+    bits = random_bits(
+        state["step"], leaf.seed, Rows(param.shape, None, None, leaf.slices), prefix="rewrite "
+    )
     new = leaf.store.write(weights, param.dtype, bits)
     param, rest = select(due, new, (param, {name: state[name] for name in new[1]}))
     return param, state | rest
@@ -114,9 +127,9 @@ def _write_weights(
 
 def find_nearby(job: Job, data: StepData) -> StepData:
     """Replaces the params with those at which a wrapper that `perturbs` wants gradients."""
-    (wrapper,), data = job.wrappers, data.replace(grads=_coalesce(job.plan, data.grads))
+    (wrapper,), data = job.wrappers, data.replace(grads=coalesced(job.plan, data.grads))
     stage = make_wrapper(wrapper, job.arguments, None, None)
-    return data.replace(params=stage.nearby(data, _context(job, wrapper, None)))
+    return data.replace(params=stage.nearby(data, _context(job, wrapper, data)))
 
 
 def find_eval_weights(job: Job, data: StepData) -> StepData:
@@ -139,7 +152,7 @@ def find_eval_weights(job: Job, data: StepData) -> StepData:
 def sync_now(job: Job, data: StepData) -> StepData:
     """Has a wrapper that `writes_weights` do so now."""
     (wrapper,) = job.wrappers
-    return wrapper.as_given().sync_now(data, _context(job, wrapper, None))
+    return wrapper.as_given().sync_now(data, _context(job, wrapper, data))
 
 
 def check_keywords(wrappers: Wrappers, keywords: Mapping[str, Any]) -> None:

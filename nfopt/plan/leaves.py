@@ -14,6 +14,7 @@ from jax import Array
 from nfopt.arrays.dtypes import maths_dtype, widen
 from nfopt.arrays.layouts import Layout
 from nfopt.arrays.shardings import guess_axes
+from nfopt.arrays.slices import Slices
 from nfopt.arrays.trees import PyTree, is_array
 from nfopt.errors import NfoptError, located
 from nfopt.hypers import Hypers
@@ -36,7 +37,7 @@ T = TypeVar("T")
 class Leaf:
     """One trained parameter.
 
-    Parameters that differ only in `scale` and `seed` are *twins*, and share the other fields.
+    Parameters that differ only in the last three fields are *twins*, and share the other fields.
 
     Attributes:
         layout: Its group's, or else the rule's reading of the shape. `None` is the array as stored.
@@ -46,6 +47,7 @@ class Leaf:
         declared_axes: For the buffers whose axes the rule or the layout tells, the parameter's.
         scale: The factor on the rate from `lr_scales`: `None`, a number, or one for each layer.
         seed: For stochastic rounding.
+        slices: If it is given one slice of each array, which that is.
     """
 
     group: Group
@@ -57,6 +59,21 @@ class Leaf:
     declared_axes: Mapping[str, PyTree]
     scale: Any = None
     seed: Any = None
+    slices: Slices | None = None
+
+    def on(self, slices: Slices | None) -> "Leaf":
+        """The leaf for these slices of its arrays."""
+        if slices is None:
+            return self
+        scale, stack = self.scale, self.layout.axes("s") if self.layout else ()
+        if np.ndim(scale) and slices.param.axis in stack:
+            scale = slices.param.along(stack.index(slices.param.axis)).take(jnp.asarray(scale))
+        return dataclasses.replace(self, scale=scale, slices=slices)
+
+    def takes_apart(self, axis: int | None) -> bool:
+        """Whether its rule is known to treat the slices along that axis alike, and each alone."""
+        is_stack = self.layout is not None and axis in self.layout.axes("s")
+        return axis is None or is_stack or self.group.cls.elementwise
 
     def init(self, param: Array) -> ParamState:
         """Its state before the first update, without the wrappers' buffers."""
@@ -105,12 +122,13 @@ def jit_for_twins(function: Callable[..., T]) -> Callable[..., T]:
     twins: dict[int, Leaf] = {}
 
     @jax.jit(static_argnums=(0, 1))
-    def traced(store: int, static: Hashable, scale: Any, seed: Any, *arrays: PyTree) -> T:
-        return function(dataclasses.replace(twins[store], scale=scale, seed=seed), static, *arrays)
+    def traced(store: int, static: Hashable, own: dict[str, Any], *arrays: PyTree) -> T:
+        return function(dataclasses.replace(twins[store], **own), static, *arrays)
 
     def call(leaf: Leaf, static: Hashable, *arrays: PyTree) -> T:
         twins[id(leaf.store)] = leaf  # By its id, as JAX's caches would keep the leaf itself alive.
-        return traced(id(leaf.store), static, leaf.scale, leaf.seed, *arrays)
+        own = {"scale": leaf.scale, "seed": leaf.seed, "slices": leaf.slices}
+        return traced(id(leaf.store), static, own, *arrays)
 
     return call
 

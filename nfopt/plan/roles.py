@@ -17,12 +17,14 @@ class Verdict(NamedTuple):
         role: Without a layout, the role that it has if it is a matrix.
         doubt: Why the layout is not known.
         guess: Then, what is known of its stack, with Haiku's order for the rest.
+        looped: The axes whose layers the model takes in turn, by a scan or by their indices.
     """
 
     letters: str | None
     role: str
     doubt: str = ""
     guess: str = ""
+    looped: Sequence[int] = ()
 
 
 def judge(found: Found) -> list[Verdict]:
@@ -47,9 +49,9 @@ def judge(found: Found) -> list[Verdict]:
         return "hidden" if uses.before & (matrices | tables) else "input"
 
     return [
-        Verdict(None, role(index, uses), doubt, _guess(uses))
+        Verdict(None, role(index, uses), doubt, _guess(uses), sorted(uses.scanned))
         if doubt
-        else Verdict(_letters(uses), role(index, uses))
+        else Verdict(_letters(uses), role(index, uses), looped=_looped(uses))
         for index, (uses, doubt) in enumerate(zip(weights, doubts, strict=True))
     ]
 
@@ -99,6 +101,11 @@ def _letters(uses: Uses) -> str:
     return "".join(
         "s" if i in stack else "i" if i in inputs else "o" for i in range(len(uses.shape))
     )
+
+
+def _looped(uses: Uses) -> list[int]:
+    picked = () if uses.indexed else uses.picked  # What is picked from a table's rows is data.
+    return sorted(uses.scanned | {i for i in picked if _letters(uses)[i] == "s"})
 
 
 def _guess(uses: Uses) -> str:

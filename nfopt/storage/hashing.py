@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from nfopt.arrays.slices import WHOLE, Slice
 from nfopt.storage.precision import RandomBits
 from nfopt.storage.rows import Rows
 
@@ -26,17 +27,23 @@ def seed_of(text: str) -> np.uint32:
 
 def random_bits(count: jax.Array, seed: Any, rows: Rows, prefix: str = "") -> RandomBits:
     """The bits for update number `count`. Each `prefix` gives other ones."""
-    return lambda name, shape: _bits(
-        mix(count.astype(jnp.uint32), seed), prefix + name, rows, shape
-    )
+    seed = mix(count.astype(jnp.uint32), seed)
+
+    def draw(name: str, shape: tuple[int, ...]) -> jax.Array:
+        part = rows.slices.state.get(name, rows.slices.param) if rows.slices else WHOLE
+        return mix(_places(rows, part, shape), mix(seed ^ seed_of(prefix + name), 0))
+
+    return draw
 
 
-def _bits(seed: jax.Array, name: str, rows: Rows, shape: tuple[int, ...]) -> jax.Array:
-    """32 bits for each element, from its place in the whole array, however that is sharded."""
-    place = jnp.zeros(shape, jnp.uint32)
+def _places(rows: Rows, part: Slice, shape: tuple[int, ...]) -> jax.Array:
+    """Each element's place in the whole array, however that is sharded or sliced."""
+    place, whole = jnp.zeros(shape, jnp.uint32), part.whole_shape(shape)
     for axis in range(len(shape)):
         index = jax.lax.broadcasted_iota(jnp.uint32, shape, axis)
         if axis == 0 and rows.indices is not None and shape[:1] == rows.indices.shape:
             index = rows.ids.astype(jnp.uint32).reshape(shape[:1] + (1,) * (len(shape) - 1))
-        place = place + index * np.uint32(math.prod(shape[axis + 1 :]) % 2**32)
-    return mix(place, mix(seed ^ seed_of(name), 0))
+        if axis == part.axis:
+            index += jnp.asarray(part.index * shape[axis], jnp.uint32)
+        place = place + index * np.uint32(math.prod(whole[axis + 1 :]) % 2**32)
+    return place

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from nfopt.arrays.dtypes import widen
+from nfopt.arrays.slices import Slices
 from nfopt.arrays.sparse import SparseGrad, is_sparse, row_ids
 from nfopt.backend.branches import Gate, select
 from nfopt.backend.scatters import add_rows
@@ -19,10 +20,13 @@ class Rows:
     shape: tuple[int, ...]  # the parameter's
     indices: jax.Array | None  # sorted and distinct, as `coalesce` leaves them; None is all
     gate: Gate = None  # where it is false, `put` changes nothing
+    slices: Slices | None = None  # if the arrays are slices of the stored ones
 
     @classmethod
-    def touched_by(cls, grad: Any, param: jax.Array, gate: Gate = None) -> "Rows":
-        return cls(param.shape, grad.indices if is_sparse(grad) else None, gate)
+    def touched_by(
+        cls, grad: Any, param: jax.Array, gate: Gate = None, slices: Slices | None = None
+    ) -> "Rows":
+        return cls(param.shape, grad.indices if is_sparse(grad) else None, gate, slices)
 
     @property
     def ids(self) -> jax.Array:

@@ -7,9 +7,12 @@ import jax
 import jax.numpy as jnp
 
 from nfopt.arrays.dtypes import widen
+from nfopt.arrays.slices import Slice
 from nfopt.arrays.sparse import PADDING, SparseGrad, is_sparse, psum
 from nfopt.arrays.trees import PyTree, is_trainable, map_floats
+from nfopt.backend.memory_order import row_major
 from nfopt.errors import NfoptError
+from nfopt.jaxprs.backward import Backward
 from nfopt.train import batches
 from nfopt.train.reductions import Reduction
 
@@ -97,8 +100,9 @@ class Averager:
             return summed._replace(grads=dense), Outcome(sparse, {i: results[i] for i in apart})
 
         total, stacked = self._sum(weighted, (self.parts, shares))
-        joined = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), stacked.grads)
-        total = self._sum_over_devices(total._replace(grads=total.grads | joined))
+        grads = total.grads | jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), stacked.grads)
+        grads = grads if self.axis_name is None else row_major(grads)
+        total = self._sum_over_devices(total._replace(grads=grads))
         if shares is None and self.count > 1:
             # Last, where XLA fuses it with the update. Before the sum, it is a pass of its own.
             total = map_floats(lambda x: x / self.count, total)
@@ -112,8 +116,15 @@ class Averager:
         compute = jax.jit(weighted)  # So it is traced once, for both the shapes and the loop.
 
         def add(total: Outcome, own: Any) -> tuple[Outcome, Outcome]:
-            summed, rest = compute(*own)
-            return jax.tree.map(_add_or_replace, total, summed), rest
+            def differentiate(*_: Any) -> tuple[Arrays, Any]:
+                (grads, results), rest = compute(*own)
+                return grads, (results, rest)
+
+            # A scan's gradients go into the sum layer by layer, and are never whole beside it.
+            backward = Backward(differentiate, {}, lambda *_: True)
+            results, rest = backward.forward()
+            grads, _ = backward(_add_slices, total.grads, backward.one, None)
+            return Outcome(grads, jax.tree.map(_add_or_replace, total.results, results)), rest
 
         zeros = jax.tree.map(jnp.zeros_like, compute.eval_shape(*first)[0])
         return jax.lax.scan(add, zeros, inputs, reverse=True)
@@ -165,6 +176,10 @@ def _times(leaf: Any, share: jax.Array) -> Any:
     leaf = widen(leaf)
     # Selected, not multiplied by 0: the mean loss of a part that is all padding is NaN.
     return jnp.where(share != 0, leaf * share.astype(leaf.dtype), 0)
+
+
+def _add_slices(grads: Arrays, slices: Mapping[str, Slice], sums: Arrays) -> tuple[Arrays, None]:
+    return {p: x.put(sums[p], x.take(sums[p]) + grads[p]) for p, x in slices.items()}, None
 
 
 def _add_or_replace(total: jax.Array, leaf: jax.Array) -> jax.Array:

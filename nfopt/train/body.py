@@ -5,7 +5,7 @@ import itertools
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ from nfopt.arrays.dtypes import cast_like
 from nfopt.arrays.trees import RESERVED, Flat, PyTree, is_trainable, map_floats
 from nfopt.backend.branches import Gate, both, detach_unless, run_if_likely, select
 from nfopt.backend.norms import is_finite
-from nfopt.engine import layout_checks, packing, stack
+from nfopt.engine import in_backward, layout_checks, packing, stack
 from nfopt.engine.compiled import Inputs
 from nfopt.engine.packing import States
 from nfopt.engine.placement import Placement
@@ -30,12 +30,23 @@ from nfopt.train import batches, meshes, scaling
 from nfopt.train.averaging import Arrays, Averager, Outcome, Part
 from nfopt.train.batches import BatchAxes
 from nfopt.train.gradients import Gradients, Objective
+from nfopt.train.in_backward import trace_backward
 from nfopt.train.loss import Loss
 from nfopt.train.program import Arguments, Program
 from nfopt.train.reductions import Reductions
 from nfopt.train.shared import Shared
 from nfopt.train.state import TrainState
 from nfopt.wrappers.norms import all_finite, second_gradients
+
+
+class _Learned(NamedTuple):
+    """The update of one call. `fits` says if scaled gradients are finite, and is part of `gate`."""
+
+    params: PyTree
+    opt_states: States
+    found: Gradients
+    fits: Gate
+    gate: Gate
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +65,7 @@ class PureStep:
     placement: Placement
     batch_axes: BatchAxes
     reduce: Mapping[str, str]
+    in_backward: bool
     forms: list[str] = field(default_factory=list)  # for FSDP, that in which the loss last ran
     grad_specs: Mapping[str, PartitionSpec] = field(default_factory=dict)  # for FSDP, by path
 
@@ -68,15 +80,14 @@ class PureStep:
         self, state: TrainState, batch: PyTree, overrides: Any, shared: Shared
     ) -> tuple[TrainState, dict[str, jax.Array]]:
         engine = engine_of(self.opt)
-        found = self._find_gradients(state, batch, overrides, offload.fetch(shared))
+        learn = self._learn_in_backward if self.in_backward else self._learn
+        params, opt_states, found, fits, gate = learn(
+            state, batch, overrides, offload.fetch(shared)
+        )
         weight, old = found.weight, state.model_state
-        model_state = jax.tree.map(_cast_back, found.model_state, old)
-
-        fits = None if state.loss_scale is None else all_finite(found.grads)
-        is_guarded = fits is not None or engine.plan.wrapper_with(lambda cls: cls.skips_non_finite)
-        stays_finite = _stays_finite(model_state, old) if is_guarded else None
-        gate = fits if stays_finite is None else both(fits, stays_finite)
-        params, opt_states = self._update(state, found.grads, weight, overrides, gate)
+        # Statistics of sharded activations come out sharded, however the old ones were.
+        model_state = jax.tree.map(shardings.typed_like, found.model_state, old)
+        model_state = jax.tree.map(_cast_back, model_state, old)
 
         before, after = state.opt_states[RESERVED], opt_states[RESERVED]
         counts = both(gate, weight != 0) & _none_skipped(engine.plan.wrappers, before, after)
@@ -113,6 +124,59 @@ class PureStep:
         step = increment(state.step)
         state = TrainState(params, model_state, opt_states, state.rng, step, averaged, scale, start)
         return state, own | found.metrics
+
+    def _learn(self, state: TrainState, batch: PyTree, overrides: Any, shared: Shared) -> _Learned:
+        found = self._find_gradients(state, batch, overrides, shared)
+        fits = None if state.loss_scale is None else all_finite(found.grads)
+        gate = self._gate(state, found, fits)
+        new = self._update(state, found.grads, found.weight, overrides, gate)
+        return _Learned(*new, found, fits, gate)
+
+    def _learn_in_backward(
+        self, state: TrainState, batch: PyTree, overrides: Any, shared: Shared
+    ) -> _Learned:
+        engine, placement = engine_of(self.opt), self.placement
+        common = state, engine.arguments(None, overrides), shared
+        if not placement.fsdp:
+            return self._sweep(common, batch, meshes.as_they_are)
+        specs = jax.tree.map(
+            lambda x: jax.typeof(x).sharding.spec, (state.params, state.opt_states)
+        )
+        types = _Learned(*specs, *[PartitionSpec()] * 3)
+        self.forms[:], learned = meshes.over_whole_batch(
+            placement, self._sweep, common, batch, types
+        )
+        return learned
+
+    def _sweep(self, common: PyTree, batch: PyTree, seen: meshes.Seen) -> _Learned:
+        """The forward pass, a backward pass for the norm if need be, and one that updates."""
+        (state, arguments, shared), engine = common, engine_of(self.opt)
+        tree, plan = Flat.of(state.params), engine.plan
+        objective = self._objective(seen(state._replace(opt_states={})), batch, seen(shared))
+        inputs = engine.read(tree, state.opt_states)
+        backward = trace_backward(engine.spec, objective, inputs.params, seen)
+        # Each pass waits for all else that reads the weights, or XLA would keep a copy of them.
+        one, found = jax.lax.optimization_barrier((backward.one, backward.forward()))
+        squares = None
+        if state.loss_scale is not None or plan.wrapper_with(lambda cls: cls.judges_by_norm):
+            squares = in_backward.find_squares(plan, backward, one)
+            one, squares = jax.lax.optimization_barrier((one, squares))
+        fits = squares.all_finite() if squares and state.loss_scale is not None else None
+        gate = self._gate(state, found, fits)
+        inputs = inputs._replace(
+            gate=gate if self.weight is None else both(gate, found.weight != 0)
+        )
+        job = stack.Job(plan, self.placement, plan.wrappers, arguments)
+        params, states = in_backward.update(engine.spec, job, inputs, backward, one, squares)
+        return _Learned(tree.rebuild(params), states, found, fits, gate)
+
+    def _gate(self, state: TrainState, found: Gradients, fits: Gate) -> Gate:
+        """Whether the gradients fit their dtype and, where that is asked, the model state does."""
+        plan, old = engine_of(self.opt).plan, state.model_state
+        if fits is None and not plan.wrapper_with(lambda cls: cls.skips_non_finite):
+            return None
+        stays_finite = _stays_finite(jax.tree.map(_cast_back, found.model_state, old), old)
+        return fits if stays_finite is None else both(fits, stays_finite)
 
     def _update(
         self, state: TrainState, grads: Arrays, weight: jax.Array, overrides: Any, gate: Gate
@@ -154,15 +218,14 @@ class PureStep:
             self.forms[:], found = meshes.over_whole_batch(
                 placement, self._average, common, batch, types
             )
-        else:
-            found = meshes.over_slices(placement, self._average, common, batch)
-        # Statistics of sharded activations come out sharded, however the old ones were.
-        model_state = jax.tree.map(shardings.typed_like, found.model_state, state.model_state)
-        return found._replace(model_state=model_state)
+            return found
+        return meshes.over_slices(placement, self._average, common, batch)
 
-    def _average(self, common: PyTree, batch: PyTree) -> Gradients:
+    def _average(
+        self, common: PyTree, batch: PyTree, seen: meshes.Seen = meshes.as_they_are
+    ) -> Gradients:
         """The gradients to step with, and the metrics and model state at the params themselves."""
-        (state, overrides, shared), engine = common, engine_of(self.opt)
+        (state, overrides, shared), engine = seen(common), engine_of(self.opt)
         objective = self._objective(state, batch, shared)
         trained = engine.plan.select("parameter", Flat.of(state.params))
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from nfopt.arrays import devices as device_axis, shardings
 from nfopt.arrays.trees import PyTree
 from nfopt.autodiff import ON_DENSE, find_tables
+from nfopt.engine import obstacles
 from nfopt.engine.placement import Placement
 from nfopt.errors import NfoptError
 from nfopt.hypers import Hyper
@@ -44,6 +45,7 @@ def make_train_step(
     with_step: bool = False,
     batch_axis: PyTree = 0,
     reduce: Mapping[str, str] | None = None,
+    update_in_backward: bool = False,
 ) -> TrainStep:
     """Makes a compiled step that donates its state: `state, metrics = step(state, batch)`.
 
@@ -90,6 +92,8 @@ def make_train_step(
         reduce: How the parts of a split batch make a result, where the step cannot tell or is to
             be overruled. From `loss`, a metric's name or a glob on the model state's paths, to
             `"mean"`, `"sum"`, `"max"`, `"min"`, `"join"` or `"first"`.
+        update_in_backward: Updates each layer as soon as its gradient is complete, and drops that
+            gradient. Clipping, skipping and loss scaling then cost a second backward pass.
     """
     Hyper(kind="flag").check("with_step", with_step)
     loss = Loss.of(loss_fn, bool(with_step))
@@ -118,7 +122,30 @@ def make_train_step(
         BatchAxes(batch_axis),
         reductions.checked({} if reduce is None else reduce),
     )
-    return TrainStep(PureStep(loss, opt, *settings, trained_tables, on_dense, *splitting))
+    Hyper(kind="flag").check("update_in_backward", update_in_backward)
+    if in_backward := bool(update_in_backward):
+        _check_in_backward(opt, micro_batches, placement)
+    body = PureStep(loss, opt, *settings, trained_tables, on_dense, *splitting, in_backward)
+    return TrainStep(body)
+
+
+def _check_in_backward(opt: Optimizer, micro_batches: int, placement: Placement) -> None:
+    if micro_batches > 1:
+        raise NfoptError(
+            "Micro-batches add up a whole gradient, which update_in_backward never has. Drop one "
+            "of the two."
+        )
+    if placement.mesh is not None and not placement.fsdp:
+        raise NfoptError(
+            "Plain data parallelism averages whole gradients, which update_in_backward never has. "
+            "Pass a mesh and fsdp=True, or run on one device."
+        )
+    if type(opt).step is not Optimizer.step and not engine_of(opt).plan.wrappers:
+        raise NfoptError(
+            f"{type(opt).__name__}.step takes the whole gradient, which update_in_backward never "
+            "has. Put its maths in a rule."
+        )
+    obstacles.check_optimizer(engine_of(opt).spec)
 
 
 def _placement(

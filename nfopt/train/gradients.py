@@ -13,7 +13,6 @@ from nfopt.arrays.shardings import constrained
 from nfopt.arrays.sparse import is_sparse
 from nfopt.arrays.trees import Flat, PyTree
 from nfopt.autodiff import differentiate
-from nfopt.backend.memory_order import row_major
 from nfopt.jaxprs.terms import Count
 from nfopt.train import batches, scaling
 from nfopt.train.averaging import Arrays, Averager, Outcome, Part
@@ -51,13 +50,14 @@ class Objective:
     on_dense: str
     specs: Mapping[str, Any]
 
-    def on_part(self, trained: Arrays, part: Part) -> Outcome:
-        loss = functools.partial(self._loss, part=part)
+    def on_part(self, trained: Arrays, part: Part, factor: jax.Array | None = None) -> Outcome:
+        """`factor` is one on the gradients alone."""
+        loss = functools.partial(self._loss, part=part, factor=factor)
         (_, results), grads = differentiate(loss, trained, self.tables, self.on_dense)
         for path in (path for path in grads if path in self.specs and not is_sparse(grads[path])):
             grads[path] = constrained(grads[path], self.specs[path])
         grads = grads if self.scale is None else scaling.unscaled(grads, self.scale)
-        return Outcome(row_major(grads), results)
+        return Outcome(grads, results)
 
     def on_batch(self, evaluate: Callable[[Part], Outcome]) -> Outcome:
         """The whole batch's outcome, from that of each part."""
@@ -143,7 +143,9 @@ class Objective:
             examples=part.examples,
         )
 
-    def _loss(self, trained: Arrays, part: Part) -> tuple[jax.Array, Arrays]:
+    def _loss(
+        self, trained: Arrays, part: Part, factor: jax.Array | None
+    ) -> tuple[jax.Array, Arrays]:
         args = self._arguments(trained, part)
         loss, *others = jax.tree.leaves(self.program(args))
         if self.reductions and (how := self.reductions.each[0]).way == "sum":
@@ -151,6 +153,7 @@ class Objective:
             rest = self.reductions.rests(args)[0] if how.offset else 0
             loss = self.averager.count * (loss - rest) + rest
         scaled = loss if self.scale is None else loss * self.scale.astype(loss.dtype)
+        scaled = scaled if factor is None else scaled * factor.astype(loss.dtype)
         return scaled, dict(enumerate([loss, *others]))
 
 

@@ -15,6 +15,7 @@ from nfopt.engine.placement import Placement
 from nfopt.errors import NfoptError
 
 Average = Callable[[PyTree, PyTree], PyTree]  # from what all slices share, and a batch
+Seen = Callable[[PyTree], PyTree]
 
 AS_THEY_ARE, ON_AUTO_AXES = "as they are", "on Auto axes"  # how a loss takes its weights
 
@@ -23,6 +24,10 @@ _REFUSED_SPEC = (
     r"(?:Auto axes of the mesh\. Got spec=|or Manual\. Got PartitionSpec: |^pspec )(.*?)"
 )
 _REFUSED_SPEC += r" (?:and mesh|with axis name|contains a manual)"
+
+
+def as_they_are(arrays: PyTree) -> PyTree:
+    return arrays
 
 
 def over_slices(placement: Placement, average: Average, common: PyTree, batch: PyTree) -> PyTree:
@@ -39,14 +44,22 @@ def over_slices(placement: Placement, average: Average, common: PyTree, batch: P
 
 
 def over_whole_batch(
-    placement: Placement, average: Average, common: PyTree, batch: PyTree, result_specs: PyTree
+    placement: Placement,
+    work: Callable[[PyTree, PyTree, Seen], PyTree],
+    common: PyTree,
+    batch: PyTree,
+    result_specs: PyTree,
 ) -> tuple[list[str], PyTree]:
-    """`average` as one program, in which XLA gathers each weight where it is used; and its form.
+    """`work` as one program, in which XLA gathers each weight where it is used; and its form.
 
     On Explicit axes, JAX refuses products of split weights unless the model says how. So a model
     that does not say runs on Auto axes. One that needs Explicit axes, and still does not say, gets
-    its weights whole.
+    its weights whole. So `work` has a last argument, which gives arrays as the loss is to see them.
     """
+
+    def average(common: PyTree, batch: PyTree) -> PyTree:
+        return work(common, batch, as_they_are)
+
     if not (explicit := placement.devices.abstract_mesh.explicit_axes):
         return [AS_THEY_ARE], average(common, batch)
 
@@ -55,7 +68,7 @@ def over_whole_batch(
         return function(common, batch)
 
     def gathered(common: PyTree, batch: PyTree) -> PyTree:
-        return average(_all_gather(placement, common), batch)
+        return work(common, batch, functools.partial(_all_gather, placement))
 
     # Under jits of their own, so that one that fails leaves nothing in the program.
     def run(name: str, form: Average) -> tuple[list[str], PyTree]:

@@ -50,6 +50,8 @@ class Wrapper(abc.ABC):
         follows_updates: Whether it acts only when a parameter is updated. Such a wrapper gives
             the same result inside the others as outside, so it runs inside, where it needs no
             test for whether the update was made.
+        judges_by_norm: Whether all that it needs of the gradients is `data.squares`, and all that
+            it does to them is in `data.clipping`. The gradients can then come later, one by one.
         skip_count: Its whole-tree count of the steps that it has skipped, which is a metric. A
             train step keeps the old model state on such a step.
         skips_non_finite: Whether a train step also skips if the model state stops being finite.
@@ -72,6 +74,7 @@ class Wrapper(abc.ABC):
     needs: ClassVar[Mapping[str, str]] = {}
     per_group: ClassVar[bool] = False
     follows_updates: ClassVar[bool] = False
+    judges_by_norm: ClassVar[bool] = False
     skip_count: ClassVar[str | None] = None
     skips_non_finite: ClassVar[bool] = False
     window_count: ClassVar[str | None] = None

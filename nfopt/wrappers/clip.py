@@ -32,7 +32,7 @@ class ClipGlobalNorm(Wrapper):
 
     key = "clip_norm"
     order = 40
-    clips = True
+    clips = judges_by_norm = True
 
     def update(self, data: StepData, inner: Inner, context: StepContext) -> StepData:
         data, squares = with_squares(data)
@@ -43,4 +43,4 @@ class ClipGlobalNorm(Wrapper):
         # Two factors, as their product may be too small for a float.
         factors = compute_once((jnp.where(is_over, unit, 1), share))
         grads = {path: scaled(grad, *factors) for path, grad in data.grads.items()}
-        return inner(data.replace(grads=grads, clipping=Clipping(squares, factors[0] * factors[1])))
+        return inner(data.replace(grads=grads, clipping=Clipping(squares, factors)))

@@ -10,6 +10,7 @@ import jax
 from jax import Array
 
 from nfopt.arrays.layouts import Layout, Shape
+from nfopt.arrays.slices import Slices
 from nfopt.arrays.sparse import Grad
 from nfopt.arrays.trees import PyTree
 from nfopt.backend.branches import Gate
@@ -23,13 +24,14 @@ Measure = Callable[[Updated, Callable[[ParamState], Updated], ParamState, Number
 
 # The whole-tree key of an observer's numbers. They start at 0, and are neither saved nor adopted.
 OBSERVED = "stats"
+GRAD_NORM = "grad_norm"  # among the `measures`, if the gradients were not there from the start
 
 
 class Clipping(NamedTuple):
-    """The gradients' squares before they were clipped, and what they were multiplied by."""
+    """The gradients' squares before they were clipped, and what they were multiplied by in turn."""
 
     squares: Squares
-    factor: Array
+    factors: tuple[Array, Array]
 
 
 @jax.tree_util.register_dataclass
@@ -37,7 +39,7 @@ class Clipping(NamedTuple):
 class StepData:
     """What one step reads and writes, by path. Only trained parameters are in it.
 
-    The first three fields come back from a stage. The next four only go inwards.
+    The first three fields come back from a stage. The next five only go inwards.
 
     Attributes:
         shared: The values of the whole tree, such as its `count` of updates.
@@ -45,6 +47,7 @@ class StepData:
         gate: Where it is false, every stage must leave all that it is given as it is.
         squares: Those of `grads`, once a stage has called `with_squares`.
         clipping: From a stage further out that `clips`.
+        slices: For a parameter whose arrays are slices of the stored ones, which those are.
         measures: What the observer has found in each parameter's update.
     """
 
@@ -55,6 +58,7 @@ class StepData:
     gate: Gate = None
     squares: Squares | None = None
     clipping: Clipping | None = None
+    slices: dict[str, Slices] = field(default_factory=dict)
     measures: dict[str, Numbers] = field(default_factory=dict)
     observer: "Observer | None" = field(default=None, metadata={"static": True})
 
@@ -98,6 +102,14 @@ class Observer(abc.ABC):
     @abc.abstractmethod
     def start(self, data: StepData) -> StepData:
         """`data`, as it enters the outermost stage."""
+
+    @abc.abstractmethod
+    def summed_axes(self, path: str) -> tuple[int, ...]:
+        """Those of that parameter's axes which one of its numbers covers."""
+
+    @abc.abstractmethod
+    def column(self, by_path: Mapping[str, Array]) -> Array:
+        """Such numbers in one vector, with 0 for an absent path."""
 
     @abc.abstractmethod
     def find_squares(self, grads: Mapping[str, Array]) -> Squares:

@@ -25,7 +25,7 @@ class SkipNonFinite(Wrapper):
     key = "skip_nonfinite"
     order = 20
     skip_count = "skipped_steps"
-    skips_non_finite = True
+    skips_non_finite = judges_by_norm = True
 
     def init_shared(self) -> ParamState:
         return {"skipped_steps": jnp.zeros((), jnp.int32)}

@@ -50,6 +50,7 @@ class SkipSpikes(Wrapper):
     key = "skip_spikes"
     order = 35
     must_enclose = ("clip_norm",)
+    judges_by_norm = True
     skip_count = "skipped_spikes"
     reset_on_adopt = ("recent_norms", "spikes_in_a_row")
 

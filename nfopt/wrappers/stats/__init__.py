@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from nfopt.backend.measuring import one_after
 from nfopt.wrappers.base import Inner, StepContext, Wrapper, register
-from nfopt.wrappers.data import Numbers, Observed, StepData
+from nfopt.wrappers.data import GRAD_NORM, Numbers, Observed, StepData
 from nfopt.wrappers.norms import scaled, with_squares
 from nfopt.wrappers.stats.table import Entry, Table, note
 
@@ -45,8 +45,8 @@ class Stats(Wrapper):
         table, gate = data.observer, data.gate
         assert isinstance(table, Table)
         if data.clipping:
-            squares, factor = data.clipping
-            data = note(data, gate, grad_norm=squares.each(), clip_factor=factor)
+            squares, (unit, share) = data.clipping
+            data = note(data, gate, grad_norm=squares.each(), clip_factor=unit * share)
         else:
             data, squares = with_squares(data)
             data, one = note(data, gate, grad_norm=squares.each()), one_after(squares)
@@ -59,6 +59,7 @@ class Stats(Wrapper):
             return {path: own[name] for path, own in data.measures.items() if name in own}
 
         counts = {name: table.column(found(name)) for name in table.counts}
-        new = note(data, gate, update_norm=jnp.sqrt(table.column(found("moved"))), **counts)
+        late = {"grad_norm": table.column(found(GRAD_NORM))} if found(GRAD_NORM) else {}
+        new = note(data, gate, update_norm=jnp.sqrt(table.column(found("moved"))), **counts, **late)
         sizes = table.param_norms(data, {} if table.has_later_moves else found("size"))
         return note(new, None, param_norm=sizes)

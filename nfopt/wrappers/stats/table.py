@@ -78,6 +78,9 @@ class Table(Observer):
         columns = {name: varying.vary(x, axes) for name, x in data.shared[OBSERVED].items()}
         return data.with_shared(**{OBSERVED: columns})
 
+    def summed_axes(self, path: str) -> tuple[int, ...]:
+        return self.entries[path].summed
+
     def find_squares(self, grads: Mapping[str, Array]) -> norms.Squares:
         summed = {path: entry.summed for path, entry in self.entries.items()}
         return norms.squares(grads, summed, self.column)
@@ -96,7 +99,6 @@ class Table(Observer):
         return Measurer(self.entries[path].stack, self.entries[path].summed)
 
     def column(self, by_path: Mapping[str, Array]) -> Array:
-        """The numbers in their rows, with 0 for an absent path."""
         rows = (by_path.get(p, np.zeros(x.stack, np.float32)) for p, x in self.entries.items())
         parts = [np.zeros(0, np.float32), *(x.ravel() for x in rows)]
         dtype = widest(parts)
