@@ -1,7 +1,8 @@
 """The update, for gradients that a backward pass hands over a few at a time, or in slices."""
 
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -11,7 +12,7 @@ from nfopt.arrays import offload, shardings
 from nfopt.arrays.dtypes import widest
 from nfopt.arrays.slices import WHOLE, Slice, Slices
 from nfopt.arrays.sparse import values_of
-from nfopt.backend import norms
+from nfopt.backend import norms, ordering
 from nfopt.backend.placement import fetch_after
 from nfopt.engine import group_rules, packing, stack
 from nfopt.engine.compiled import Inputs, Params
@@ -19,7 +20,8 @@ from nfopt.engine.packing import States
 from nfopt.engine.sliced_groups import SlicedGroup
 from nfopt.engine.stack import Job
 from nfopt.engine.state_spec import StateSpec
-from nfopt.jaxprs.backward import Backward, ByPath, Report
+from nfopt.jaxprs.backward import Backward
+from nfopt.jaxprs.takers import ByPath, Parts, Report, Taker
 from nfopt.plan.plan import Plan
 from nfopt.wrappers.data import GRAD_NORM, OBSERVED, Numbers, StepData
 from nfopt.wrappers.norms import scaled
@@ -27,12 +29,8 @@ from nfopt.wrappers.norms import scaled
 
 def find_squares(plan: Plan, backward: Backward, one: jax.Array) -> norms.Squares:
     """The gradients' sums of squares, from a pass that keeps nothing else."""
-
-    def take(grads: ByPath, _: Any, held: ByPath) -> tuple[ByPath, ByPath]:
-        return held, _squares(plan, stack.coalesced(plan, grads))
-
-    reports = backward(take, dict.fromkeys(plan.trained), one, None)[1]
-    sums = {p: _joined(plan, p, x.slices[p], x.found[p]) for x in reports for p in x.found}
+    reports = backward(_Squarer(plan), dict.fromkeys(plan.trained), one)[1]
+    sums = {p: _joined(plan, p, x.parts[p], x.found[p]) for x in reports for p in x.found}
     join = plan.observer.column if plan.observer else lambda x: jnp.stack(list(x.values()))
     return norms.Squares(*(join({p: sums[p][i] for p in plan.trained}) for i in range(2)))
 
@@ -76,53 +74,94 @@ def _sweep(
     spec: StateSpec, job: Job, backward: Backward, one: jax.Array, data: StepData
 ) -> StepData:
     """The innermost stage."""
-    plan, (itr, changes, _) = job.plan, job.arguments
-    groups = [
-        SlicedGroup(plan, x, x.values(itr, changes.get(x.name, {})), data)
-        for x in plan.active
-        if x.has_group_rule
-    ]
-
-    def take(grads: ByPath, parts: Mapping[str, Slice], held: ByPath) -> tuple[ByPath, Any]:
-        slices = {path: slices_of(spec, path, part) for path, part in parts.items()}
-        # What has no such axis is the same for every slice, and each starts from the old value.
-        old = {path: (data.params[path], data.param_states[path]) for path in grads}
-        by_array = {path: tuple(x) for path, x in slices.items()}
-        arrays = jax.tree.map(_read, held, old, by_array)
-        piece = StepData(
-            {path: x[0] for path, x in arrays.items()},
-            fetch_after({path: x[1] for path, x in arrays.items()}, grads),
-            {name: x for name, x in data.shared.items() if _is_shared_by(plan, name, grads)},
-            stack.coalesced(plan, grads),
-            data.gate,
-            slices={path: x for path, x in slices.items() if x.param.axis is not None},
-            observer=data.observer,
-        )
-        is_late = data.observer and not (data.squares or data.clipping)
-        squares = _squares(plan, piece.grads) if is_late else {}
-        if data.clipping:
-            factors = data.clipping.factors
-            piece = piece.replace(grads={p: scaled(x, *factors) for p, x in piece.grads.items()})
-        for group in groups:
-            piece = group.with_deltas(piece, slices)
-        piece = _update_piece(job, piece)
-        new = {path: (piece.params[path], piece.param_states[path]) for path in grads}
-        held = jax.tree.map(lambda x, part, own: own.put(x, part), held, new, by_array)
-        return held, (piece.shared, piece.measures, squares)
-
     held = {path: (x, data.param_states[path]) for path, x in data.params.items()}
-    held, reports = backward(take, held, one, lambda pair: pair[0])
+    held, reports = backward(_Updater(spec, job, data), held, one)
     shared = {name: x for report in reports for name, x in report.found[0].items()}
     return data.replace(
         params={path: pair[0] for path, pair in held.items()},
         param_states={path: pair[1] for path, pair in held.items()},
         shared=data.shared | jax.tree.map(lambda x: x[0], shared),
-        measures=_measures(plan, reports) if data.observer else {},
+        measures=_measures(job.plan, reports) if data.observer else {},
     )
+
+
+@dataclass(frozen=True)
+class _Squarer(Taker):
+    """Holds nothing, and reports the sums of squares."""
+
+    plan: Plan
+
+    def read(self, held: ByPath, parts: Parts) -> ByPath:
+        return held
+
+    def take(self, grads: ByPath, parts: Parts, slices: ByPath) -> tuple[ByPath, ByPath]:
+        return slices, _squares(self.plan, stack.coalesced(self.plan, grads))
+
+    def write(self, held: ByPath, parts: Parts, slices: ByPath, others: Any) -> tuple[ByPath, Any]:
+        return held, others
+
+
+class _Updater(Taker):
+    """Holds each parameter with its state. It reports the whole-tree values, and for an observer
+    the measures and any sums of squares that it lacks."""
+
+    def __init__(self, spec: StateSpec, job: Job, data: StepData) -> None:
+        self.spec, self.job, self.data = spec, job, data
+        itr, changes, _ = job.arguments
+        self.groups = [
+            SlicedGroup(job.plan, group, group.values(itr, changes.get(group.name, {})), data)
+            for group in job.plan.active
+            if group.has_group_rule
+        ]
+
+    def read(self, held: ByPath, parts: Parts) -> ByPath:
+        # What has no such axis is the same for every slice, and each starts from the old value.
+        old = {path: (self.data.params[path], self.data.param_states[path]) for path in parts}
+        slices = jax.tree.map(_read, held, old, self._by_array(parts))
+        part = next(iter(parts.values()))
+        return slices if part.axis is None else ordering.read_now(slices, part.index)
+
+    def weights_in(self, slices: ByPath) -> ByPath:
+        return {path: pair[0] for path, pair in slices.items()}
+
+    def take(self, grads: ByPath, parts: Parts, slices: ByPath) -> tuple[ByPath, Any]:
+        plan, data = self.job.plan, self.data
+        which = {path: slices_of(self.spec, path, part) for path, part in parts.items()}
+        piece = StepData(
+            self.weights_in(slices),
+            fetch_after({path: pair[1] for path, pair in slices.items()}, grads),
+            {name: x for name, x in data.shared.items() if _is_shared_by(plan, name, grads)},
+            stack.coalesced(plan, grads),
+            data.gate,
+            slices={path: x for path, x in which.items() if x.param.axis is not None},
+            observer=data.observer,
+        )
+        is_lacking = data.observer and not (data.squares or data.clipping)
+        squares = _squares(plan, piece.grads) if is_lacking else {}
+        if data.clipping:
+            factors = data.clipping.factors
+            piece = piece.replace(grads={p: scaled(x, *factors) for p, x in piece.grads.items()})
+        for group in self.groups:
+            piece = group.with_deltas(piece, which)
+        piece = _update_piece(self.job, piece)
+        new = {path: (piece.params[path], piece.param_states[path]) for path in grads}
+        return new, (piece.shared, piece.measures, squares)
+
+    def write(self, held: ByPath, parts: Parts, slices: ByPath, others: Any) -> tuple[ByPath, Any]:
+        if next(iter(parts.values())).axis is not None:  # Each stack has been read by then.
+            held, slices, others = jax.lax.optimization_barrier((held, slices, others))
+        return jax.tree.map(_write, held, slices, self._by_array(parts)), others
+
+    def _by_array(self, parts: Parts) -> ByPath:
+        return {path: tuple(slices_of(self.spec, path, part)) for path, part in parts.items()}
 
 
 def _read(current: jax.Array, old: jax.Array, part: Slice) -> jax.Array:
     return old if part.axis is None else part.take(current)
+
+
+def _write(current: jax.Array, new: jax.Array, part: Slice) -> jax.Array:
+    return part.put(current, new)
 
 
 def _is_shared_by(plan: Plan, name: str, paths: Collection[str]) -> bool:

@@ -8,8 +8,8 @@ transpose, moves into the scan.
 
 import collections
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,19 +20,9 @@ from nfopt.jaxprs import axes
 from nfopt.jaxprs.graph import Arrays, Graph, Node, Value, needed_for
 from nfopt.jaxprs.slicing import Cut
 from nfopt.jaxprs.stacks import Stack, find_stack, reads_of_stacks
+from nfopt.jaxprs.takers import Adder, ByPath, Report, Taker
 from nfopt.jaxprs.trace import Trace
 from nfopt.jaxprs.walk import as_call, context_of
-
-ByPath = dict[str, Any]
-# From some gradients, the slice that each is, and what is held for them; to that, and a report.
-Take = Callable[[ByPath, Mapping[str, Slice], ByPath], tuple[ByPath, PyTree]]
-
-
-class Report(NamedTuple):
-    """What one `Take` has reported, with a first axis over its calls: a scan's trips, or one."""
-
-    slices: Mapping[str, Slice]
-    found: PyTree
 
 
 class Backward:
@@ -55,10 +45,9 @@ class Backward:
         weights: ByPath,
         may_slice: Callable[[str, Slice], bool],
     ) -> None:
-        self.one = jnp.ones(())
-        self.trace = Trace(function, weights, self.one)
-        self.graph = graph = Graph(self.trace)
-        self.gradients, self._results = self.trace.as_results(graph.results)
+        trace = Trace(function, weights, jnp.ones(()))
+        self.graph = graph = Graph(trace)
+        self.gradients, self._results = trace.as_results(graph.results)
         *arguments, self._factor = graph.arguments
         self._weights = dict(zip(sorted(weights), arguments, strict=True))
         self._arrays = graph.constants | {self._weights[path]: x for path, x in weights.items()}
@@ -81,36 +70,30 @@ class Backward:
         self._run((x for x in self._forward if self._is_live(x)), self._arrays, self._done)
         return jax.tree.map(self._arrays.__getitem__, self._results)
 
-    def __call__(
-        self, take: Take, held: ByPath, one: jax.Array, weights_in: Callable[[Any], Any] | None
-    ) -> tuple[ByPath, list[Report]]:
-        """One backward pass. It starts once `one` is known.
-
-        Args:
-            held: By path, what `take` changes.
-            weights_in: If what is held for a path has its weights, this gives them. A scan then
-                reads them there, so that they can change in place.
-        """
+    def __call__(self, taker: Taker, held: ByPath, one: jax.Array) -> tuple[ByPath, list[Report]]:
+        """One backward pass, which starts once `one` is known. Returns what is held after it."""
         arrays, done, held = self._arrays | {self._factor: one}, set(self._done), dict(held)
         reports = []
 
         def on_scan(node: Node) -> None:
             own = {path: held[path] for path in self._by_scan[node]}
-            own, found = self._scan(node, arrays, take, own, weights_in)
+            own, found = self._scan(node, arrays, taker, own)
             held.update(own)
             reports.append(Report({p: x.slice for p, x in self._by_scan[node].items()}, found))
 
         def hand_over(paths: Collection[str], before: Value | None) -> None:
-            grads, slices = {p: self._whole[p] for p in paths}, dict.fromkeys(paths, WHOLE)
+            grads, parts = {p: self._whole[p] for p in paths}, dict.fromkeys(paths, WHOLE)
             self._run(_nodes(grads), arrays, done, on_scan)
             grads = jax.tree.map(arrays.__getitem__, grads)
-            own, found = take(grads, slices, {path: held[path] for path in paths})
+            own = {path: held[path] for path in paths}
+            slices, found = taker.take(grads, parts, taker.read(own, parts))
+            own, found = taker.write(own, parts, slices, found)
             if before is not None:  # Or else XLA may leave all this to the end.
                 own, found, arrays[before] = jax.lax.optimization_barrier(
                     (own, found, arrays[before])
                 )
             held.update(own)
-            reports.append(Report(slices, jax.tree.map(lambda x: x[None], found)))
+            reports.append(Report(parts, jax.tree.map(lambda x: x[None], found)))
 
         waiting = self._last_needs()
         for node in (x for x in self.graph.nodes if self._is_live(x) and _is_costly(x)):
@@ -191,7 +174,7 @@ class Backward:
             if on_scan and node in self._by_scan:
                 on_scan(node)
             elif any(route.steps for route in self._routes.get(node, {}).values()):
-                self._scan(node, arrays, lambda *_: ({}, None), {}, None)
+                self._scan(node, arrays, Adder(), {})
             elif node.is_barrier:
                 outputs = [x for x in node.outputs if x in self.live]
                 arrays.update(zip(outputs, node.apply([arrays[x] for x in inputs]), strict=True))
@@ -200,12 +183,7 @@ class Backward:
                 arrays.update(zip(node.outputs, made, strict=True))
 
     def _scan(
-        self,
-        node: Node,
-        arrays: Arrays,
-        take: Take,
-        held: ByPath,
-        weights_in: Callable[[Any], Any] | None,
+        self, node: Node, arrays: Arrays, taker: Taker, held: ByPath
     ) -> tuple[ByPath, PyTree]:
         """Runs it with `held` in its carry."""
         from jax.extend.core import jaxpr_as_fun
@@ -219,13 +197,17 @@ class Backward:
         def step(carry: tuple[list[Any], ByPath], scanned: tuple[Any, Any]) -> Any:
             (carries, held), (index, inputs) = carry, scanned
             part = Slice(index, options["length"])
-            weights = {self._weights[path]: weights_in(held[path]) for path in held if weights_in}
-            current = {Cut(self._weights[p], stacks[p].slice.axis) for p in held if weights_in}
+            parts = {path: part.along(stack.slice.axis) for path, stack in stacks.items()}
+            slices = taker.read(held, parts)
+            weights = taker.weights_in(slices).items()
+            current = {Cut(self._weights[path], parts[path].axis): x for path, x in weights}
 
             def read(cut: Cut) -> Any:
                 if cut.value.node is node:
                     return outputs[cut.value][None]
-                return part.along(cut.axis).take((weights if cut in current else arrays)[cut.value])
+                return (
+                    current[cut] if cut in current else part.along(cut.axis).take(arrays[cut.value])
+                )
 
             inputs = inputs | {i: route(read)[0] for i, route in routes.items()}
             constants = [arrays[x] for x in node.inputs[: call.constants]]
@@ -234,9 +216,10 @@ class Backward:
             )
             outputs = dict(zip(node.outputs, made, strict=True))
             grads = {path: stack.route(read) for path, stack in stacks.items()}
-            slices = {path: part.along(stack.slice.axis) for path, stack in stacks.items()}
-            held, found = take(grads, slices, held)
-            return (made[: call.carries], held), ([outputs[x] for x in stacked], found)
+            slices, found = taker.take(grads, parts, slices)
+            others = made[: call.carries], ([outputs[x] for x in stacked], found)
+            held, (carries, results) = taker.write(held, parts, slices, others)
+            return (carries, held), results
 
         first = [arrays[x] for x in node.inputs[call.constants : end]]
         inputs = {i: arrays[x] for i, x in enumerate(node.inputs) if i >= end and i not in routes}

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 
 from nfopt.arrays.dtypes import widen
-from nfopt.arrays.slices import Slice
 from nfopt.arrays.sparse import PADDING, SparseGrad, is_sparse, psum
 from nfopt.arrays.trees import PyTree, is_trainable, map_floats
 from nfopt.backend.memory_order import row_major
 from nfopt.errors import NfoptError
 from nfopt.jaxprs.backward import Backward
+from nfopt.jaxprs.takers import Adder
 from nfopt.train import batches
 from nfopt.train.reductions import Reduction
 
@@ -123,7 +123,7 @@ class Averager:
             # A scan's gradients go into the sum layer by layer, and are never whole beside it.
             backward = Backward(differentiate, {}, lambda *_: True)
             results, rest = backward.forward()
-            grads, _ = backward(_add_slices, total.grads, backward.one, None)
+            grads, _ = backward(Adder(), total.grads, jnp.ones(()))
             return Outcome(grads, jax.tree.map(_add_or_replace, total.results, results)), rest
 
         zeros = jax.tree.map(jnp.zeros_like, compute.eval_shape(*first)[0])
@@ -176,10 +176,6 @@ def _times(leaf: Any, share: jax.Array) -> Any:
     leaf = widen(leaf)
     # Selected, not multiplied by 0: the mean loss of a part that is all padding is NaN.
     return jnp.where(share != 0, leaf * share.astype(leaf.dtype), 0)
-
-
-def _add_slices(grads: Arrays, slices: Mapping[str, Slice], sums: Arrays) -> tuple[Arrays, None]:
-    return {p: x.put(sums[p], x.take(sums[p]) + grads[p]) for p, x in slices.items()}, None
 
 
 def _add_or_replace(total: jax.Array, leaf: jax.Array) -> jax.Array:

@@ -15,6 +15,7 @@ from nfopt.arrays import offload, shardings
 from nfopt.arrays.counts import LAST, increment
 from nfopt.arrays.dtypes import cast_like
 from nfopt.arrays.trees import RESERVED, Flat, PyTree, is_trainable, map_floats
+from nfopt.backend import ordering
 from nfopt.backend.branches import Gate, both, detach_unless, run_if_likely, select
 from nfopt.backend.norms import is_finite
 from nfopt.engine import in_backward, layout_checks, packing, stack
@@ -155,12 +156,12 @@ class PureStep:
         objective = self._objective(seen(state._replace(opt_states={})), batch, seen(shared))
         inputs = engine.read(tree, state.opt_states)
         backward = trace_backward(engine.spec, objective, inputs.params, seen)
+        found, squares = backward.forward(), None
         # Each pass waits for all else that reads the weights, or XLA would keep a copy of them.
-        one, found = jax.lax.optimization_barrier((backward.one, backward.forward()))
-        squares = None
+        one = ordering.one_after_on_cpu(found)
         if state.loss_scale is not None or plan.wrapper_with(lambda cls: cls.judges_by_norm):
             squares = in_backward.find_squares(plan, backward, one)
-            one, squares = jax.lax.optimization_barrier((one, squares))
+            one = ordering.one_after(squares.total())
         fits = squares.all_finite() if squares and state.loss_scale is not None else None
         gate = self._gate(state, found, fits)
         inputs = inputs._replace(
