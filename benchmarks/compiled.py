@@ -1,7 +1,8 @@
 """Compiles every update for an H100, beside optax's, and prints what each would cost. Needs no GPU.
 
 uv run --isolated --group gpu-compiler benchmarks/compiled.py
-uv run --isolated --group gpu-compiler benchmarks/compiled.py --rows sgd --steps --large
+uv run --isolated --group gpu-compiler benchmarks/compiled.py --rows sgd --steps --large --peaks
+uv run --isolated --group gpu-compiler benchmarks/compiled.py --rows --steps --large --peaks 7B
 """
 
 import argparse
@@ -21,11 +22,12 @@ from common.peers import optax
 from common.report import MODELS_WITH_TARGETS, judged, print_cells, print_header, versions
 from common.rows import ROWS, Row, by_path
 from common.timing import lower
-from cost import large, offline
+from cost import large, offline, peaks
 from cost.offline import Cost
 
 ROOT = Path(__file__).parent.parent
 MOST_PEAK = 1.03  # of optax's, in a whole step
+PEAKS, LARGEST = [*peaks.SETTINGS, "largest"], ("float32", "int8", "adafactor")
 LEGEND = """\
 These are the compiler's figures for an NVIDIA H100, with params and states donated. None is a time.
 Pairs are nfopt / optax. Passes are the bytes that kernels read and write, and the peak is the bytes
@@ -187,6 +189,8 @@ def main() -> None:
     parser.add_argument("--packed", action="store_true", help="add a line for packed states")
     parser.add_argument("--steps", nargs="*", choices=STEPS, default=list(STEPS))
     parser.add_argument("--large", nargs="*", choices=large.CASES, default=list(large.CASES))
+    parser.add_argument("--peaks", nargs="*", choices=PEAKS, default=PEAKS)
+    parser.add_argument("--peak-rows", nargs="+", choices=peaks.ROWS, default=list(peaks.ROWS))
     args = parser.parse_args()
     if not offline.is_installed():
         sys.exit(f"This {offline.MISSING}.")
@@ -199,6 +203,12 @@ def main() -> None:
         print()
     if args.large:
         print_large(args.large)
+        print()
+    if settings := [name for name in args.peaks if name in peaks.SETTINGS]:
+        peaks.print_peaks(settings, args.peak_rows)
+        print("\nIn this table, pairs are without / with update_in_backward.\n")
+    if "largest" in args.peaks:
+        peaks.print_largest([name for name in args.peak_rows if name in LARGEST])
         print()
     print(f"{LEGEND}\n\n{versions()}.")
 

@@ -23,12 +23,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from common import models, networks
+from common.decoder import Model
 from common.models import Params, Shapes
 from common.report import count, describe_machine
 from common.rows import ROWS, Row
 from common.timing import Peer, Runner, lower
 from common.torch_peer import TorchPeer, torch_device
-from times import updates as step_benchmark
+from times import in_backward, updates as step_benchmark
 from times.checks import CHECKS
 from times.loops import Task, with_nfopt, with_optax
 
@@ -36,7 +37,7 @@ QUEUED_STEPS = 12  # a multiple of the rows' periods, and under JAX's limit of 3
 STALL_SECONDS, MOST_STALLS = 0.015, 16
 SLOW_TO_COMPILE = ("int8", "soap", "bfloat16")  # so they start first
 MOST_SECONDS = 5  # after which a comparison starts no further round
-QUICK_ROWS = ["adamw"]
+QUICK_ROWS, QUICK_DECODER = ["adamw"], Model(128, 2, 256, 128, words=100, length=8)
 Programs = dict[str, tuple[Future[Any], Future[Any]]]  # by peer: its init and its update
 
 
@@ -136,6 +137,8 @@ def time_task(loops: Mapping[str, Any], rounds: int) -> dict[str, Any]:
 
 def measure(rows: list[str], rounds: int, quick: bool) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each result, with the name of its list."""
+    decoder = QUICK_DECODER if quick else in_backward.default_model()
+    yield from (("in_backward", result) for result in in_backward.measure(decoder))
     shapes = {"gpt": models.gpt(), "resnet50": models.resnet50()}
     if quick:
         shapes = {"gpt": models.gpt(64, 1, 100), "resnet50": models.resnet50(4, depths=(1,))}
@@ -181,7 +184,7 @@ def main(argv: list[str] | None = None) -> int:
     rows = args.rows or (QUICK_ROWS if args.quick else every_row)
 
     start = time.perf_counter()
-    results: dict[str, Any] = {"checks": [], "train_steps": [], "updates": []}
+    results: dict[str, Any] = {"in_backward": [], "checks": [], "train_steps": [], "updates": []}
     for kind, result in measure(rows, 1 if args.quick else args.rounds, args.quick):
         results[kind].append(result)
         about = {"machine": describe_machine(), "seconds": round(time.perf_counter() - start)}

@@ -7,4 +7,5 @@ uv run benchmarks/timed.py train_steps
 from common.report import run_one_of
 
 if __name__ == "__main__":
-    run_one_of(__doc__, "times", ["updates", "train_steps", "overheads", "sparse", "checkpoints"])
+    names = ["updates", "train_steps", "in_backward", "overheads", "sparse", "checkpoints"]
+    run_one_of(__doc__, "times", names)

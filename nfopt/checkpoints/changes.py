@@ -96,7 +96,7 @@ def _changes(old: Json, new: Json) -> Iterator[str]:
     for name, values in old["samples"].items():
         is_comparable = name in new["samples"] and name not in changed
         if is_comparable and (change := samples.first_change(values, new["samples"][name])):
-            yield f"{name} {change}"
+            yield "project is another function" if name == "project" else f"{name} {change}"
 
 
 def _filled(name: str, value: Any, other: Any, defaults: Json) -> Any:

@@ -8,11 +8,13 @@ that, it named the draft in the step's claim and copied it, with the commit file
 import json
 import re
 from pathlib import PurePath
+from typing import Any
 
 from nfopt.checkpoints import changes, files, manifest as manifests
 from nfopt.checkpoints.manifest import ARRAYS, CLAIM, COMMIT, ITEMS, MANIFEST, NOTES, Json
 from nfopt.plan.group import DEFAULT
 from nfopt.plan.params import group_name
+from nfopt.storage.precision import COMPENSATION
 
 _REMOVED = "nfopt_removed.txt"  # in a step that 0.2 had begun to remove
 _DRAFT = re.compile(r"([0-9]+)\.nfopt-tmp-[0-9a-f]{16}")
@@ -107,6 +109,13 @@ def _record(saved: Json) -> Json:
     groups = [{"name": name_of(index), **part(group)} for index, group in enumerate(used)]
     wrappers = list(map(part, saved["wrappers"]))
     return {"layouts": {}, "boxed": None, **saved, "groups": groups, "wrappers": wrappers}
+
+
+def narrowed(entry: Json, like: Any) -> Json:
+    """An array's entry, as it is read into that leaf. `compensation` was float32 by default."""
+    keys, dtypes = entry["keys"], (entry["dtype"], str(getattr(like, "dtype", None)))
+    is_due = (keys[0], keys[-1], *dtypes) == ("opt_states", COMPENSATION, "float32", "bfloat16")
+    return entry | {"dtype": "bfloat16"} if is_due else entry
 
 
 def moved_by_boxes(saved: Json, now: Json) -> list[str]:

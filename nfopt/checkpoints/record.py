@@ -94,7 +94,8 @@ def _settings(group: Group) -> Json:
 def _samples(plan: Plan, group: Group) -> Json:
     if group.rule is None or not group.paths:
         return {}
-    return samples.of_schedules(group.rule, group.hypers) | samples.of_transformation(plan, group)
+    of_functions = samples.of_transformation(plan, group) | samples.of_projection(plan, group)
+    return samples.of_schedules(group.rule, group.settings) | of_functions
 
 
 def _group_defaults(group: Group) -> Json:

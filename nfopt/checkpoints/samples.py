@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from nfopt.hypers import Hypers, declared, is_schedule
+from nfopt.modifiers.settings import SHARE
 from nfopt.plan.group import Group
 from nfopt.plan.plan import Plan
 from nfopt.schedules import BuiltinSchedule
@@ -31,7 +32,8 @@ def of_schedules(cls: type, values: Hypers) -> dict[str, list[float]]:
     return {
         name: _of_schedule(x)
         for name, x in values.items()
-        if is_schedule(x) and declared(cls)[name].varies(x) and not isinstance(x, BuiltinSchedule)
+        if is_schedule(x) and not isinstance(x, BuiltinSchedule)
+        if declared(cls).get(name, SHARE).varies(x)
     }
 
 
@@ -75,6 +77,24 @@ def of_transformation(plan: Plan, group: Group) -> dict[str, list[float]]:
         rows = _at(STEPS, lambda n: jax.lax.map(lambda x: distance(n, x), jnp.float32(_SCALES)))
         names = (f"its update for gradients of {scale:g}" for scale in _SCALES)
         return dict(zip(names, np.transpose(rows).tolist(), strict=True))
+    return {}
+
+
+def of_projection(plan: Plan, group: Group) -> dict[str, list[float]]:
+    """If its `project` is a function, the mean sizes that it gives arrays of many scales.
+
+    They have two elements along each axis. A function that needs the real shapes has no samples.
+    """
+    if not callable(project := group.modifiers.project):
+        return {}
+    shape = [min(n, 2) for n in plan.trained[min(group.paths)].shape]
+    weights = jnp.float32(np.random.RandomState(0).normal(size=shape))
+
+    def size(index: jax.Array) -> jax.Array:
+        return jnp.mean(jnp.abs(project(weights * (-1.2) ** (index - len(STEPS) // 2))))
+
+    with contextlib.suppress(Exception):
+        return {"project": _at(np.arange(len(STEPS)), size).tolist()}
     return {}
 
 

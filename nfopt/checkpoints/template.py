@@ -11,7 +11,7 @@ import numpy as np
 from nfopt.arrays import devices
 from nfopt.arrays.dtypes import widen
 from nfopt.arrays.trees import RESERVED, Flat, Keys, is_array, map_floats, nest
-from nfopt.checkpoints import adopting, arrays, axis, manifest, plain
+from nfopt.checkpoints import adopting, arrays, axis, manifest, older, plain
 from nfopt.checkpoints.manifest import Json
 from nfopt.engine import forms
 from nfopt.errors import NfoptError, some
@@ -81,7 +81,7 @@ class Template:
         self._wanted = {k: x for k, x in manifest.leaves_of(self._one).items() if k[0] not in loose}
         self._plain = plain.values(content["plain"])
         manifest.check_fit(
-            [entry for entry in entries if entry["keys"][0] not in loose],
+            [self._as_read(entry) for entry in entries if entry["keys"][0] not in loose],
             {k: x for k, x in self._plain.items() if k[0] not in loose},
             self._wanted,
             content["omits"],
@@ -100,6 +100,7 @@ class Template:
             keys, array = tuple(entry["keys"]), stored.pop(entry["name"])
             array = array[self._rows, ...] if keys in self._cut else array
             like = self._wanted.get(keys)
+            array = array if self._as_read(entry) is entry else array.astype(jnp.bfloat16)
             # What is to be spread waits on the host, where it takes no room from a device.
             waits = keys in self._spread or (keys[0] == "opt_states" and self._spreads_states)
             is_ready = waits and not entry["key_impl"]
@@ -111,6 +112,9 @@ class Template:
         if self._spread or self._unsaved:
             state = self._complete(state)
         return state._replace(opt_states=self._form.put_on(state.opt_states))
+
+    def _as_read(self, entry: Json) -> Json:
+        return older.narrowed(entry, self._wanted.get(tuple(entry["keys"])))
 
     def _complete(self, state: TrainState) -> TrainState:
         """The state with the template's device axis, and with what was not saved."""

@@ -196,4 +196,12 @@ def _parameters(spec: StateSpec) -> list[str]:
 
 def _memory(spec: StateSpec) -> str:
     state, params = count_bytes(spec.tree), count_bytes(spec.plan.tree.shapes)
-    return f"State memory: {memory.size(state)}, beside {memory.size(params)} of params."
+    count = max(sum(x.size for x in spec.plan.tree.shapes.values()), 1)
+    usual, without = (
+        f"{memory.size(n)} ({n / count:.3g} bytes a parameter)"
+        for n in (state + params + count_bytes(spec.plan.trained), state + params)
+    )
+    return (
+        f"State memory: {memory.size(state)}, beside {memory.size(params)} of params.\n"
+        f"With gradients, that is {usual}. Without, as with update_in_backward, {without}."
+    )

@@ -21,6 +21,7 @@ from nfopt.rules.lamb import LAMB
 from nfopt.rules.lion import Lion
 from nfopt.rules.sgd import SGD
 
+_SLACK = 1.15  # Adamax's |m| can pass its nu by (1 - b1) / (1 - b1 / b2), while gradients fall.
 _ADAMS = {"mu": "exp_avg", "nu": "exp_avg_sq"}
 # By optax's class: the rules that can go on from it, with their buffer for each of its fields.
 _BUFFERS: dict[str, dict[type, dict[str, str]]] = {
@@ -45,13 +46,11 @@ def is_optax_state(state: PyTree) -> bool:
 
 
 def _unboxed(state: PyTree) -> PyTree:
-    """Without Flax's boxes, which a checkpoint has as dicts, and `nnx.Optimizer`'s own count."""
+    """Without Flax's boxes, which a checkpoint has as dicts."""
 
     def is_box(node: Any) -> bool:
         return isinstance(node, Mapping) and set(node) == {"value"} and is_array(node["value"])
 
-    if isinstance(state, Mapping) and set(state) == {"opt_state", "step"}:
-        state = state["opt_state"]
     return jax.tree.map(
         lambda x: x["value"] if is_box(x) else x, boxes.unboxed(state), is_leaf=is_box
     )
@@ -91,7 +90,8 @@ class OptaxState:
         remarks: A sentence for each thing that does not carry over.
     """
 
-    def __init__(self, spec: StateSpec, state: PyTree, reset: Collection[str], count: Any) -> None:
+    def __init__(self, spec: StateSpec, state: PyTree, options: adoption.Options) -> None:
+        reset, count, self._is_trusted = options.reset, options.count, not options.checks_averages
         parts, self._spec = list(_parts(_unboxed(state))), spec
         moments = [(kind, fields) for kind, fields in parts if kind in _BUFFERS]
         counts = [x for name, x in parts if name == "count"]
@@ -143,7 +143,8 @@ class OptaxState:
                         pairs["exp_inf" in entry].append((first, arrays["nu"][theirs]))
                 else:
                     lost.append(theirs)
-        _check_second_moments(for_adam=pairs[False], for_adamax=pairs[True])
+        if not self._is_trusted:
+            _check_second_moments(for_adam=pairs[False], for_adamax=pairs[True])
         return lost
 
     def _fits(self, path: str, entry: dict[str, Any]) -> bool:
@@ -160,11 +161,12 @@ def _check_second_moments(for_adam: list[Any], for_adamax: list[Any]) -> None:
     """optax keeps both in one class. Only Adamax's is at least |m| in every element."""
     if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((for_adam, for_adamax))):
         return
-    is_bound = for_adam and all(_is_bound(*pair, 1) for pair in for_adam)
+    is_bound = for_adam and all(_is_bound(*pair, _SLACK) for pair in for_adam)
     if is_bound and any(jnp.any(m != 0) for m, _ in for_adam):
         raise NfoptError(
-            "This is the state of optax's adamax, whose nu is at least |mu| everywhere, and Adam's "
-            "steps would be far too short. Go on with Adamax, or start afresh."
+            "This looks like the state of optax's adamax, whose nu is at least |mu| everywhere. "
+            "Adam's steps would then be far too short: go on with Adamax, or start afresh. If it "
+            "is Adam's, from a run that has converged, pass reset=[]."
         )
     if not all(_is_bound(*pair, 4) for pair in for_adamax):
         raise NfoptError(

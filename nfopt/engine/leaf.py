@@ -98,14 +98,19 @@ def _project(
 ) -> Step:
     """The step, with the projection as a part of its move."""
     step = take_step(weights, *rest)
-    project = functools.partial(projected, leaf.group.modifiers.project, layout=leaf.layout)
-    if leaf.slices and callable(leaf.group.modifiers.project):
-        part = leaf.slices.param
-        after = on_slices(project, (step.weights, param), (part, part), part)
-    else:
-        after = project(step.weights, param)
+    after = project(leaf, step.weights, param)
     move = step.rate * step.direction + (step.weights - after)
     return step._replace(weights=after, rate=1, direction=move)
+
+
+def project(leaf: Leaf, weights: Array, param: Array) -> Array:
+    """The weights in the set of its group's `project`, if any. `param` is the stored parameter."""
+    given = leaf.group.modifiers.project
+    function = functools.partial(projected, given, layout=leaf.layout)
+    if leaf.slices and callable(given):
+        part = leaf.slices.param
+        return on_slices(function, (weights, param), (part, part), part)
+    return weights if given is None else function(weights, param)
 
 
 def _call_rule(

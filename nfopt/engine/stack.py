@@ -13,8 +13,10 @@ from nfopt.arrays.sparse import Grad, is_sparse
 from nfopt.backend.branches import Gate, detach_unless, select
 from nfopt.backend.scalars import pool_scalars
 from nfopt.engine import group, group_rules
+from nfopt.engine.leaf import project
 from nfopt.engine.placement import Placement
 from nfopt.errors import NfoptError
+from nfopt.modifiers.projection import KEEP_ZEROS
 from nfopt.plan.group import WrapperSpec
 from nfopt.plan.leaves import Leaf, jit_for_twins
 from nfopt.plan.overrides import Changes
@@ -104,13 +106,16 @@ def _context(job: Job, wrapper: WrapperSpec, data: StepData) -> StepContext:
     plan, groups = job.plan, job.plan.active if wrapper.cls.per_group else []
     by_group = {x: make_wrapper(wrapper, job.arguments, x.name, data.gate) for x in groups}
     write = jit_for_twins(_write_weights)
+
+    def leaf(path: str) -> Leaf:
+        return plan.leaves[path].on(data.slices.get(path))
+
     return StepContext(
         job.arguments.keywords,
         at=lambda path: by_group[plan.group_of[path]],
         read_weights=lambda path, param, state: plan.leaves[path].store.read(param, state),
-        write_weights=lambda path, *args: write(
-            plan.leaves[path].on(data.slices.get(path)), None, *args
-        ),
+        write_weights=lambda path, *args: write(leaf(path), None, *args),
+        project=lambda path, *args: project(leaf(path), *args),
     )
 
 
@@ -139,7 +144,10 @@ def find_eval_weights(job: Job, data: StepData) -> StepData:
         leaf, state = job.plan.leaves[path], data.param_states[path]
         if job.wrappers:
             wrapper = job.wrappers[0].as_given(leaf.group.name)
-            params[path] = cast_like(wrapper.eval_weights(param, state, data.shared), param)
+            average = wrapper.eval_weights(param, state, data.shared)
+            if leaf.group.modifiers.project == KEEP_ZEROS:  # It may have been pruned since.
+                average = project(leaf, average, param)
+            params[path] = cast_like(average, param)
         elif name := leaf.group.cls.eval_offset:
             offset = leaf.store.formats[name].decode(offload.fetch(state))
             params[path] = cast_like(leaf.store.read(param, state) + offset, param)

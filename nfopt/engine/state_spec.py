@@ -76,6 +76,13 @@ class StateSpec:
             if group.modifiers.project is not None and self.has_average(group):
                 with in_group(group):
                     group.modifiers.refuse_projection(group.cls.__name__)
+            if (scaled := plan.scales.keys() & set(group.paths)) and self.has_average(group):
+                with in_group(group):
+                    raise NfoptError(
+                        f"lr_scales would scale the steps of {some(sorted(scaled))}, and not the "
+                        f"average that {group.cls.__name__} keeps. Give them a group with their "
+                        "own lr, or use ScheduleFreeAdamW."
+                    )
         for group in plan.active:
             with in_group(group):
                 group.precision.check_applied([self.param_states[path] for path in group.paths])

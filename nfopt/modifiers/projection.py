@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from nfopt import names
-from nfopt.arrays.dtypes import root
 from nfopt.arrays.layouts import Layout, is_vector
+from nfopt.backend import norms
 from nfopt.errors import NfoptError, brief
 from nfopt.hypers import Hyper
 
@@ -53,7 +53,7 @@ def projected(project: Any, weights: Array, before: Array, layout: Layout | None
     bound = jnp.asarray(bound, weights.dtype)
     if kind == "clip":
         return jnp.clip(weights, -bound, bound)
-    norm = root(jnp.sum(weights * weights, _within_unit(weights, layout), keepdims=True))
+    norm = norms.norm(weights, _within_unit(weights, layout)).value
     is_moved = norm > (bound if kind == "max_norm" else 0)
     return weights * (bound / jnp.where(is_moved, norm, bound))
 

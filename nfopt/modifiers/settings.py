@@ -15,7 +15,7 @@ from nfopt.rules.base import Buffers, Rule
 
 FLAGS = ("cautious", "cautious_decay", "hyperball")
 DECAY_RATE = "weight_decay_rate"
-SHARE = Hyper(None, "[0, inf)", optional=True)  # its declaration
+SHARE = Hyper(None, "[0, 1]", optional=True)  # its declaration
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,10 +54,13 @@ class Modifiers:
         name, has_rate = rule.decay_name, self.weight_decay_rate is not None
         if has_rate and self.hyperball:
             raise _no_decay("hyperball keeps each layer's norm", DECAY_RATE)
-        if not ((self.hyperball or has_rate) and name in declared(rule)):
+        is_off = DECAY_RATE in own and name not in given  # The rule's default does not come back.
+        if not ((self.hyperball or has_rate or is_off) and name in declared(rule)):
             return {}
         decay = given.get(name)
         if is_schedule(decay) or isinstance(decay, jax.core.Tracer) or decay:
+            if has_rate and name in own and DECAY_RATE not in own:
+                raise _no_decay(f"It has its own {name}", DECAY_RATE)
             why = f"It decays by {DECAY_RATE}" if has_rate else "hyperball keeps each layer's norm"
             raise _no_decay(why, name)
         if has_rate and name in own and DECAY_RATE not in own:

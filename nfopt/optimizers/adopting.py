@@ -56,10 +56,12 @@ def adopted(spec: StateSpec, params: PyTree, old: Any, options: Options) -> Stat
 def _in_our_form(spec: StateSpec, old: Any, options: Options) -> tuple[Any, list[str]]:
     if isinstance(old, Mapping) and RESERVED in old:
         return old, []
+    if isinstance(old, Mapping) and set(old) == {"opt_state", "step"}:  # as in `nnx.Optimizer`
+        old = old["opt_state"]
     if any(torch_states.entries_of(old)):
         return torch_states.read(spec, old, options)
     if optax_states.is_optax_state(old):
-        found = optax_states.OptaxState(spec, old, options.reset, options.count)
+        found = optax_states.OptaxState(spec, old, options)
         return found.states, found.remarks
     if isinstance(old, Mapping):
         raise NfoptError(

@@ -259,7 +259,7 @@ class Optimizer(Holder):
 
     def get_hyper(self, path: str, name: str) -> Any:
         """One hyperparameter of the parameter at `path`, as it was given."""
-        values = self._plan.group_of[self._plan.find(path)].hypers
+        values = self._plan.group_of[self._plan.find(path)].settings
         if name not in values:
             raise NfoptError(f"{path!r} has no hyperparameter {name!r}. {suggest(name, values)}")
         return values[name]
@@ -297,6 +297,8 @@ class Optimizer(Holder):
         if not is_hyper and not type(self).__module__.startswith("nfopt."):
             return super().__setattr__(name, value)  # A subclass's own attribute.
         with located(f"opt.{name} = {brief(value)}"):
+            if self._nfopt_promotes:
+                nfnets_readings.check_flags({**self._hyperparameters, name: value})
             return engine_of(self).set(name, value)
 
     def describe(self) -> str:

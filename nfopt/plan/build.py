@@ -107,7 +107,10 @@ def with_top(plan: Plan, name: str, value: Any) -> Plan:
             f"This optimizer has no top-level {name}: each group has its own values. Pass "
             f"overrides={{{name!r}: value}} to step."
         )
-    top = {**plan.top, **hypers.check_all(plan.rule, {name: value}, plan.top_values())}
+    given = {name: value}
+    if name not in _for_engine(plan.rule, plan.top_values()):  # `_complete` checks those.
+        given = hypers.check_all(plan.rule, given, plan.top_values())
+    top = {**plan.top, **given}
     groups = tuple(sources.with_layouts(_complete(group, top), plan.tree) for group in plan.groups)
     return dataclasses.replace(plan, top=top, groups=groups)
 

@@ -98,7 +98,7 @@ class Group:
         return self.cls(**{name: values[name] for name in self.hypers})
 
     def takes_from_top(self, name: str) -> bool:
-        return self.inherits and name in self.hypers and name not in self.own
+        return self.inherits and name in self.settings and name not in self.own
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,7 +11,7 @@ import jax
 from nfopt.arrays.trees import Flat
 from nfopt.errors import NfoptError, nearest
 from nfopt.hypers import Hypers, declared, is_schedule
-from nfopt.modifiers.settings import SHARE
+from nfopt.modifiers.settings import DECAY_RATE, SHARE
 from nfopt.plan.group import Group, WrapperSpec
 from nfopt.plan.leaves import Leaf, resolve
 from nfopt.plan.params import ParamTree, select
@@ -112,4 +112,4 @@ class Plan:
         for name, hyper in declared(self.rule).items() if self.rule else ():
             if name in self.top or hyper.default is not dataclasses.MISSING:
                 values[name] = self.top.get(name, hyper.default)
-        return values
+        return values | {name: x for name, x in self.top.items() if name == DECAY_RATE}

@@ -298,7 +298,8 @@ class Piecewise(BuiltinSchedule):
         self._check_choice("shape", ("linear", "cosine", "constant"))
         for name in ("steps", "values"):
             given = getattr(self, name)
-            if not (isinstance(given, list | tuple) or getattr(given, "ndim", 0) == 1):
+            is_list = isinstance(given, Sequence) and not isinstance(given, str | bytes)
+            if not (is_list or getattr(given, "ndim", 0) == 1):
                 self._refuse(f"{name} must be a list of numbers, got {brief(given)}", name)
             numbers = tuple(self._number(name, x, is_signed=name == "values") for x in given)
             object.__setattr__(self, name, numbers)

@@ -1,5 +1,6 @@
 """What a schedule does over a run. Any function can be one, so this goes by its values."""
 
+from numbers import Real
 from typing import Any
 
 import jax
@@ -11,7 +12,7 @@ from nfopt.schedules import BuiltinSchedule, levels
 
 def has_ended(schedule: Any, itr: int) -> bool:
     """Whether it stays level from `itr` on, after a decay or after its `num_steps`."""
-    before = np.linspace(0, itr, 256)
+    before = np.concatenate([np.linspace(0, itr, 256), np.geomspace(1, itr + 1, 256) - 1])
     values = _at(schedule, np.concatenate([before, _steps_from(itr, 64)]))
     earlier, later = np.split(values, [len(before)])
     end = getattr(schedule, "num_steps", None) if isinstance(schedule, BuiltinSchedule) else None
@@ -21,9 +22,14 @@ def has_ended(schedule: Any, itr: int) -> bool:
 
 def is_always_zero(schedule: Any) -> bool:
     if isinstance(schedule, BuiltinSchedule):
-        known = (levels(schedule) or {}).values()
-        return all(not isinstance(x, jax.core.Tracer) and x == 0 for x in known)
+        # Sampling compiles. Only a phase of no length can hide a level from the run.
+        if not any(_is_zero(x) for name, x in vars(schedule).items() if name.endswith("steps")):
+            return all(map(_is_zero, (levels(schedule) or {}).values()))
     return not np.any(_at(schedule, _steps_from(0, 2048)))
+
+
+def _is_zero(number: Any) -> bool:
+    return isinstance(number, Real) and number == 0
 
 
 def _steps_from(itr: int, count: int) -> np.ndarray:

@@ -73,6 +73,8 @@ class Precision:
             wanted = {n: self.state_dtype for n in floats if n not in exempt}
         else:
             wanted = {n: dtype for n, dtype in self.state_dtype.items() if n in floats}
+        if COMPENSATION in floats and (self.state_dtype == "float32" or COMPENSATION not in wanted):
+            wanted[COMPENSATION] = "bfloat16"  # unless it is named
         kinds = {"float32": Format, "bfloat16": BFloat16, "int8": Int8}
         return {
             name: kinds[wanted.get(name, "float32")](

@@ -105,6 +105,8 @@ class Store:
             buffers = recompute_after(weights, buffers, again, old)
         new = self._encode(buffers | rest, bits, old, recomputed)
         weights = wait_for(weights, [form.decode(new) for form in self._int8])
+        if COMPENSATION in new:  # One that 0.1 or 0.2 made stays float32.
+            new[COMPENSATION] = new[COMPENSATION].astype(state[COMPENSATION].dtype)
         new = jax.tree.map(rows.put, {key: state[key] for key in new}, new)
         weights = share_kernel(state["step"], cast_like(weights, param), rows.take(param))
         return rows.put(param, weights), state | new | {"step": select(rows.gate, t, state["step"])}

@@ -27,12 +27,15 @@ class StepContext:
             what rounding to 16 bits has left over.
         write_weights: `write_weights(path, param, state, weights, due)` is the parameter and
             state that hold `weights` if `due`, rounded as an update is, and else are unchanged.
+        project: `project(path, weights, param)` is `weights` in the set of that path's `project`;
+            or the same array, if it has none.
     """
 
     keywords: Mapping[str, Any]
     at: Callable[[str], Any]
     read_weights: Callable[..., jax.Array]
     write_weights: Callable[..., tuple[jax.Array, ParamState]]
+    project: Callable[..., jax.Array]
 
 
 class Wrapper(abc.ABC):

@@ -40,7 +40,7 @@ class EMA(Trailing):
 
     def update(self, data: StepData, inner: Inner, context: StepContext) -> StepData:
         paths, gate = list(data.grads), data.gate
-        data = inner(self.with_first_copy(data))
+        data = inner(self.with_first_copy(data, context))
 
         @jax.jit  # Traced once for each shape.
         def moved(ema: jax.Array, weights: jax.Array, count: jax.Array) -> ParamState:

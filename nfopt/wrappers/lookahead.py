@@ -59,7 +59,7 @@ class Lookahead(Trailing):
 
     def update(self, data: StepData, inner: Inner, context: StepContext) -> StepData:
         paths, gate = list(data.grads), data.gate
-        data = inner(self.with_first_copy(data))
+        data = inner(self.with_first_copy(data, context))
         counts = {path: data.param_states[path]["step"] for path in paths}
         ks = {path: context.at(path).k for path in paths}
         due = {p: both(gate, jax.lax.rem(counts[p], jnp.int32(ks[p])) == 0) for p in counts}
@@ -93,6 +93,8 @@ def _synced(context: StepContext, path: str, param: Any, state: Any, due: Any, r
     """A parameter and its state after the move, if that is `due`."""
     fast, alpha = context.read_weights(path, param, state), context.at(path).alpha
     slow = _pulled(state["slow"], fast, alpha, due, ready)
+    if (inside := context.project(path, slow, param)) is not slow:
+        slow = select(due, inside, slow)
     return context.write_weights(path, param, state | {"slow": slow}, slow, due)
 
 

@@ -9,7 +9,7 @@ import jax
 from nfopt.arrays.sparse import is_sparse
 from nfopt.backend.branches import both, select
 from nfopt.backend.copies import copy_where_due
-from nfopt.wrappers.base import Wrapper
+from nfopt.wrappers.base import StepContext, Wrapper
 from nfopt.wrappers.data import ParamState, StepData
 
 
@@ -30,12 +30,17 @@ class Trailing(Wrapper):
         copy = state[self.buffers[0]]
         return select(self.is_ready(state["step"], shared), copy, param.astype(copy.dtype))
 
-    def with_first_copy(self, data: StepData) -> StepData:
+    def with_first_copy(self, data: StepData, context: StepContext) -> StepData:
         """`data`, with the copy taken of each parameter that is about to have its first update."""
         first = {path: both(data.gate, data.param_states[path]["step"] == 0) for path in data.grads}
         tables = [path for path, grad in data.grads.items() if is_sparse(grad)]
         start = functools.partial(copy_where_due, first, scattered=tables)
-        return self.apply_to_pairs(data, first, start, self.buffers)
+        data, (name,) = self.apply_to_pairs(data, first, start, self.buffers), self.buffers
+        for path, is_due in first.items():
+            copy = data.param_states[path][name]
+            if (inside := context.project(path, copy, data.params[path])) is not copy:
+                data = data.with_buffers({path: {name: select(is_due, inside, copy)}})
+        return data
 
     def apply_to_pairs(
         self, data: StepData, paths: Collection[str], change: Any, names: Collection[str]

@@ -195,3 +195,16 @@ def test_int8_blocks_that_two_devices_share_need_no_copy():
     states = jax.tree.map(offline.shapes_on, opt.state_shardings(), jax.eval_shape(opt.init, param))
     found = compiled.Figures.of(compiled.lower(opt.step, param, param, states), param)
     assert found.peak * 8 < 2.6
+
+
+@pytest.mark.parametrize("name", ["float32", "micro", "muon", "adafactor", "int8", "clip"])
+@pytest.mark.sampled(3)
+def test_the_peak_of_a_whole_step_of_7b_on_one_device(name):
+    row, model = peaks.ROWS[name], large.MODEL_7B
+    assert peaks.cost(name, model, 1, row.micro_batches == 1).peak <= row.most * model.size
+
+
+def test_updating_in_the_backward_pass_adds_no_collective_to_adamw():
+    usual, ours = (peaks.cost("float32", large.MODEL_7B, 8, x) for x in (False, True))
+    assert ours.collectives <= usual.collectives
+    assert ours.peak < 0.8 * usual.peak

@@ -74,6 +74,8 @@ def test_the_quick_run_on_a_device_writes_its_checks_and_times(monkeypatch, tmp_
     results = json.loads((tmp_path / "results.json").read_text())
     passed = {check["name"] for check in results["checks"] if check["passed"]}
     assert passed >= {*RULES, *WRAPPERS, "bfloat16 state", "int8 state", "sparse rows", "sketch"}
+    inside, usual = (x["last_loss"] for x in results["in_backward"])
+    assert inside == pytest.approx(usual, rel=1e-2)
     timed = results["train_steps"] + results["updates"]
     assert [set(x["ms"]) - {"PyTorch"} for x in timed] == [{"nfopt", "optax"}] * 4
 

@@ -132,3 +132,62 @@ def test_piecewise_is_numpys_interpolation():
 def test_a_bad_piecewise(arguments, message):
     with pytest.raises(NfoptError, match=message):
         nfopt.Piecewise(*arguments)
+
+
+def _after(opt, params, steps, states=None):
+    states = opt.states() if states is None else states
+    for _ in range(steps):
+        params, states = opt.step(params, G, states)
+    return params, states
+
+
+def test_trailing_copies_start_and_stay_in_the_set():
+    inner = nfopt.SGD(W, 0.01, project={"clip": 0.01})
+    opt = nfopt.EMA(nfopt.Lookahead(inner, k=3), 0.999)
+    params, states = _after(opt, W, 3)
+    assert np.abs([params, opt.eval_params(params, states)]).max() <= np.float32(0.01)
+
+
+def test_weights_that_are_pruned_in_the_middle_of_a_run_stay_so():
+    opt = nfopt.EMA(nfopt.Lookahead(nfopt.SGD(W, 0.01, project="keep_zeros"), k=3), 0.9)
+    params, states = _after(opt, W, 3)
+    params, states = _after(opt, params.at[:, 1].set(0), 3, states)
+    assert not np.any([params[:, 1], opt.eval_params(params, states)[:, 1]])
+
+
+def test_a_huge_step_is_projected_and_not_lost():
+    opt = nfopt.SGD(G[0], 1.0, project={"max_norm": 1})
+    found = opt.step(G[0], 1e20 * G[1], opt.states())[0]
+    np.testing.assert_allclose(found, -G[1] / np.linalg.norm(G[1], axis=0), rtol=1e-5)
+
+
+def test_a_group_without_the_decay_rate_gets_no_default_decay_and_the_rate_can_be_set():
+    params, groups = {"a": W, "b": W}, [{"match": "b", "weight_decay_rate": None}]
+    opt = nfopt.AdamW(params, 0.1, weight_decay_rate=0.1, groups=groups)
+    opt.weight_decay_rate = 0.5
+    for each in (opt, nfopt.from_config(params, opt.to_config())):
+        found = each.step(params, {"a": 0 * G, "b": 0 * G}, each.states())[0]
+        np.testing.assert_allclose([found["a"], found["b"]], [0.5 * W, W])
+        assert each.get_hyper("a", "weight_decay_rate") == 0.5
+    with pytest.raises(NfoptError, match="set weight_decay_rate: null in this group"):
+        nfopt.AdamW(params, 0.1, weight_decay_rate=0.1, groups=[{"match": "b", "weight_decay": 1}])
+
+
+@pytest.mark.parametrize(
+    ("name", "make"),
+    [
+        ("project", lambda x: lambda w: jnp.clip(w, -x, x)),
+        ("weight_decay_rate", lambda x: lambda itr: x / (1 + itr)),
+    ],
+)
+def test_a_checkpoint_tells_a_changed_function(name, make, tmp_path):
+    old, same, new = (nfopt.AdamW(W, 0.1, **{name: make(x)}) for x in (0.1, 0.1, 0.2))
+    state = nfopt.TrainState(W, None, old.states(), jax.random.key(0), 0)
+    nfopt.Checkpoints(tmp_path, old).save(state)
+    assert nfopt.Checkpoints(tmp_path, same).restore(state).step == 0
+    with pytest.raises(NfoptError, match=f"another optimizer: {name}"):
+        nfopt.Checkpoints(tmp_path, new).restore(state)
+
+
+def test_piecewise_takes_any_sequence():
+    assert nfopt.Piecewise(range(0, 30, 10), (3, 2, 1))(15) == 1.5

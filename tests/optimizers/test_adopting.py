@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 
 import nfopt
 from nfopt import NfoptError
@@ -90,7 +91,7 @@ def test_a_wrapper_goes_on_from_a_plugged_in_run():
 
 
 def test_adam_and_adamax_are_told_apart():
-    with pytest.raises(NfoptError, match="Go on with Adamax"):
+    with pytest.raises(NfoptError, match="go on with Adamax"):
         nfopt.Adam(PARAMS, 0.1).adopt(PARAMS, optax_state(optax.adamax(0.1)))
     with pytest.raises(NfoptError, match="Go on with Adam,"):
         nfopt.Adamax(PARAMS, 0.1).adopt(PARAMS, optax_state(optax.adam(0.1)))
@@ -157,3 +158,29 @@ def test_pytorchs_state_in_bfloat16():
 
     old = {name: {"step": 5, "exp_avg": Tensor(), "exp_avg_sq": Tensor()} for name in "ab"}
     np.testing.assert_array_equal(nfopt.Adam(PARAMS, 0.1).adopt(PARAMS, old)["a"]["exp_avg"], 0.5)
+
+
+def test_a_short_schedule_has_ended_after_a_long_run():
+    states = nfopt.Adam(PARAMS, 0.1).states() | {"_nfopt": {"count": np.int32(300_000)}}
+    opt = nfopt.Adam(PARAMS, optax.warmup_cosine_decay_schedule(0, 1e-3, 100, 1000))
+    with pytest.raises(NfoptError, match="has ended"):
+        opt.adopt(PARAMS, states)
+
+
+def test_adamax_is_told_while_its_gradients_fall_and_a_converged_adam_can_go_on():
+    state = optax.adamax(0.1).init(PARAMS)
+    nu = jax.tree.map(jnp.abs, PARAMS)
+    state = optax.tree.set(state, mu=jax.tree.map(lambda x: 1.008 * x, nu), nu=nu)
+    opt = nfopt.Adam(PARAMS, 0.1)
+    with pytest.raises(NfoptError, match=r"adamax.*pass reset=\[\]"):
+        opt.adopt(PARAMS, state)
+    np.testing.assert_array_equal(opt.adopt(PARAMS, state, reset=[])["a"]["exp_avg_sq"], nu["a"])
+
+
+def test_the_whole_state_of_an_nnx_optimizer():
+    model = nnx.Linear(3, 2, rngs=nnx.Rngs(0))
+    theirs, params = nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param), nnx.state(model)
+    theirs.update(model, jax.tree.map(jnp.ones_like, params))
+    for state in (nnx.state(theirs), nnx.to_pure_dict(nnx.state(theirs))):
+        states = nfopt.Adam(params, 0.1).adopt(params, state)
+        np.testing.assert_allclose(states["kernel"]["value"]["exp_avg"], 0.1)

@@ -190,7 +190,7 @@ def test_half_precision_params_keep_float32_buffers(case, dtype):
     want, float32_states = eager_result(case)
     chex.assert_trees_all_equal_dtypes(got, params)
     for entry in states["net/~/linear"].values():
-        assert entry.pop("compensation").dtype == np.float32
+        assert entry.pop("compensation").dtype == jnp.bfloat16
     chex.assert_trees_all_equal_dtypes(states, float32_states)
     # Each step rounds the params once, by at most half a unit in the last place.
     rounding = len(GRADIENTS) * float(jnp.finfo(dtype).eps) / 2

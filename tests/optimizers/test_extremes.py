@@ -46,7 +46,8 @@ def test_nor_does_a_sync_by_hand():
     params = jnp.ones(4, jnp.bfloat16)
     opt = nfopt.Lookahead(nfopt.SGD(params, 1e-4), k=100)
     params, states = opt.sync_lookahead(*opt.step(params, params, opt.states()))
-    np.testing.assert_allclose(np.float32(params) + states["compensation"], 1 - 5e-5, atol=2e-7)
+    weights = np.float32(params) + np.float32(states["compensation"])
+    np.testing.assert_allclose(weights, 1 - 5e-5, atol=5e-5 * 2**-6)
 
 
 @pytest.mark.parametrize("platform", ["default", "cuda"])

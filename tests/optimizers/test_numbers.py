@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import nfopt
-from nfopt import NfoptError
+from nfopt import NfoptError, nfnets
 
 RNG = np.random.default_rng(0)
 W, G = RNG.normal(size=(2, 6, 4)).astype(np.float32)
@@ -125,3 +125,20 @@ def test_an_optax_group_refuses_some_gradients_of_none():
     opt = nfopt.from_config(params, {"opt": "optax.adam", "lr": 0.1})
     with pytest.raises(NfoptError, match="'b' is None"):
         opt.step(params, {"a": G, "b": None}, opt.states())
+
+
+def test_a_schedule_free_optax_group_refuses_lr_scales():
+    config = {"opt": "optax.contrib.schedule_free_adamw", "lr": 0.1, "lr_scales": {"w": 0.1}}
+    with pytest.raises(NfoptError, match="lr_scales would scale the steps of 'w'"):
+        nfopt.from_config({"w": W, "b": G}, config)
+
+
+def test_a_rate_whose_only_phase_has_no_length_is_refused():
+    with pytest.raises(NfoptError, match="0 at every step"):
+        nfopt.SGD(W, nfopt.CosineDecay(0, 0.1, num_steps=0))
+
+
+def test_nfnets_flags_are_checked_when_they_are_set():
+    opt = nfnets.SGD(W, 0.1, momentum=0.9)
+    with pytest.raises(NfoptError, match="reads nesterov=False as on"):
+        opt.nesterov = False

@@ -33,12 +33,41 @@ def test_updates_too_small_to_represent_add_up(dtype, rounding, expected, within
     assert ("compensation" in states) == (rounding is None)
 
 
-def test_compensated_params_follow_float32_ones():
+@pytest.mark.parametrize(("dtype", "within"), [(None, 2e-4), ({"compensation": "float32"}, 1e-6)])
+def test_compensated_params_follow_float32_ones(dtype, within):
     start, *grads = normal((20, 5, 3)).astype(jnp.bfloat16)
-    got, states = run(nfopt.AdamW({"t": start}, 1e-3), start, grads)
-    wide = np.float32(start)
+    got, states = run(nfopt.AdamW({"t": start}, 1e-3, state_dtype=dtype), start, grads)
+    wide, rest = np.float32(start), states["t"]["compensation"]
     expected, _ = run(nfopt.AdamW({"t": wide}, 1e-3), wide, grads)
-    np.testing.assert_allclose(np.float32(got) + states["t"]["compensation"], expected, atol=1e-6)
+    assert rest.dtype == (np.float32 if dtype else jnp.bfloat16)
+    np.testing.assert_allclose(np.float32(got) + np.float32(rest), expected, atol=within)
+
+
+def test_training_in_bfloat16_follows_float32_where_rounding_to_nearest_stalls():
+    x, start = normal((64, 16)), jnp.ones((16, 16))
+    target = x @ (start + 0.2 * normal((16, 16)))
+
+    def last_loss(dtype, **settings):
+        loss = lambda w, key, batch: jnp.mean((x @ w - target) ** 2)  # noqa: E731
+        step = nfopt.make_train_step(loss, nfopt.AdamW(start.astype(dtype), 5e-4, **settings))
+        state = step.init(jax.random.key(0), start.astype(dtype))
+        for _ in range(300):
+            state, metrics = step(state, np.zeros(1))
+        return metrics["loss"]
+
+    expected = last_loss(jnp.float32)
+    assert last_loss(jnp.bfloat16) == pytest.approx(expected, rel=0.01)
+    assert last_loss(jnp.bfloat16, rounding="nearest") > 2 * expected
+
+
+def test_a_stored_float32_compensation_goes_on_and_adopt_narrows_it():
+    params = jnp.ones(4, jnp.bfloat16)
+    opt = nfopt.SkipNonFinite(nfopt.SGD(params, 1e-4))
+    old = opt.states() | {"compensation": jnp.full(4, -1e-3)}
+    step = lambda carry, _: (opt.step(carry[0], params, carry[1]), None)  # noqa: E731
+    _, states = jax.lax.scan(step, (params, old), length=5)[0]
+    np.testing.assert_allclose(states["compensation"], -1.5e-3, rtol=0.02)
+    assert opt.adopt(params, old)["compensation"].dtype == jnp.bfloat16
 
 
 @pytest.mark.parametrize("state_dtype", NARROW)

@@ -13,7 +13,7 @@ from nfopt.rules.registry import RULES
 from tests.support import stacked_models as models
 from tests.support.cases import numbers_on
 from tests.support.stacked_models import KEY, block, plain_params, scanned, tokens, with_layers
-from tests.support.train_models import mesh_of
+from tests.support.train_models import assert_close, mesh_of
 
 PARAMS, LOSS = plain_params(), with_layers(scanned)
 MODEL = nfopt.read_model(LOSS, PARAMS, KEY, tokens(0))
@@ -166,14 +166,20 @@ def test_a_users_rule(params):
     "config",
     [
         {"opt": "AdamW", "state_dtype": "int8", "lookahead": {"k": 2}},
-        {"opt": "Adafactor", "min_dim_size_to_factor": 2, "state_dtype": {"exp_avg_sq_row": "bfloat16"}},
+        {
+            "opt": "Adafactor",
+            "min_dim_size_to_factor": 2,
+            "state_dtype": {"exp_avg_sq_row": "bfloat16"},
+        },
     ],
     ids=["int8", "narrow factors"],
 )
 @pytest.mark.parametrize("axis", [0, 1])
 def test_narrow_storage_draws_the_same_random_bits(config, axis):
     loss, params, layouts = with_exact_gradients(axis, jnp.bfloat16)
-    opt = nfopt.from_config(params, config | {"lr": 0.01, "rounding": "stochastic"}, layouts=layouts)
+    opt = nfopt.from_config(
+        params, config | {"lr": 0.01, "rounding": "stochastic"}, layouts=layouts
+    )
     assert_as_usual(loss, opt, params, tolerance=1e-6)
 
 
@@ -257,7 +263,11 @@ def test_a_stack_whose_gradient_is_stored_is_named_and_right(layers, config, mes
         ({"accumulate": 2}, {}, "Accumulate keeps the whole gradient"),
         ({}, {"micro_batches": 2}, "Micro-batches add up"),
         ({}, {"devices": 2}, "Plain data parallelism.*fsdp=True"),
-        ({"opt": "optax.lamb", "layouts": {"*": None}}, {}, "optax.lamb does not work element by element"),
+        (
+            {"opt": "optax.lamb", "layouts": {"*": None}},
+            {},
+            "optax.lamb does not work element by element",
+        ),
         ({"opt": optax.chain(optax.clip_by_global_norm(1), optax.sgd(1))}, {}, "element by"),
     ],
 )
@@ -267,3 +277,44 @@ def test_what_needs_the_whole_gradient_is_refused(config, options, message):
         nfopt.make_train_step(
             LOSS, nfopt.from_config(PARAMS, config), update_in_backward=True, **options
         )
+
+
+@pytest.mark.parametrize(
+    ("loss", "config", "options"),
+    [
+        (LOSS, {}, {"compute_dtype": jnp.bfloat16}),
+        (_penalized, {"clip_norm": 1, "skip_nonfinite": True, "ema": 0.9}, {}),
+    ],
+    ids=["cast", "penalty and wrappers"],
+)
+def test_no_stack_is_stored_or_copied(loss, config, options, usual_compiler):
+    params = jax.eval_shape(lambda: plain_params(layers=32, width=256))
+    opt = nfopt.from_config(params, ADAM | config)
+    step = nfopt.make_train_step(loss, opt, update_in_backward=True, **options)
+    compiled = step.lower(step.abstract(params), tokens(0)[:1]).compile(usual_compiler)
+    assert compiled.memory_analysis().temp_size_in_bytes < 0.4 * 4 * 2 * params["up"].size
+
+
+def test_micro_batches_are_added_in_place(usual_compiler):
+    params = jax.eval_shape(lambda: plain_params(layers=32, width=256))
+    step = nfopt.make_train_step(LOSS, nfopt.from_config(params, ADAM), micro_batches=2)
+    compiled = step.lower(step.abstract(params), tokens(0)[:2]).compile(usual_compiler)
+    assert compiled.memory_analysis().temp_size_in_bytes < 1.3 * 4 * 2 * params["up"].size
+
+
+@pytest.mark.parametrize("loss", [_penalized, FORMS["weights changed before the scan"]])
+def test_micro_batches_of_a_scan_give_the_whole_batchs_step(loss):
+    opt = nfopt.SGD(PARAMS, 0.1)
+    whole, parts = (
+        trained(loss, opt, PARAMS, **x)[0] for x in ({}, {"micro_batches": 2, "devices": 2})
+    )
+    assert_close(parts.params, whole.params)
+
+
+def test_a_run_switches_at_a_restart(tmp_path):
+    opt = nfopt.from_config(MODEL, ADAM)
+    usual, ours = (nfopt.make_train_step(LOSS, opt, update_in_backward=x) for x in (False, True))
+    checkpoints = nfopt.Checkpoints(tmp_path, opt)
+    checkpoints.save(ours(ours.init(KEY, PARAMS), tokens(0))[0])
+    state = usual(checkpoints.restore(usual.init(KEY, PARAMS)), tokens(1))[0]
+    assert_close(ours(state, tokens(2))[0].params, trained(LOSS, opt, PARAMS)[0].params)
