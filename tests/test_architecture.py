@@ -118,7 +118,9 @@ def test_only_one_part_reads_jaxprs_and_only_the_backend_has_forms_for_a_compile
         return {part(x) for x in GRAPH if re.search(pattern, x.read_text("utf-8"))}
 
     assert parts_with(r"make_jaxpr|\.jaxpr\b|\.eqns\b|\.primitive\b") == {"jaxprs"}
-    assert parts_with(r"lax\.optimization_barrier|by_platform|platform_dependent") == {"backend"}
+    assert parts_with(r"by_platform|platform_dependent") == {"backend"}
+    barriers = {x for x in GRAPH if "lax.optimization_barrier" in x.read_text("utf-8")}
+    assert set(map(part, barriers - {PACKAGE / "jaxprs/graph.py"})) == {"backend"}  # for remat
     assert parts_with(r"jax\._src|jax\.interpreters|eval_jaxpr") == set()
 
 

@@ -25,7 +25,12 @@ def read_now(slices: T, index: jax.Array) -> T:
         return jax.lax.cond(index >= 0, lambda: own, zeros)
 
     own = by_platform(own, gpu=lambda x: x, other=through_a_branch)
-    return structure.unflatten((dict(enumerate(leaves)) | own).values())
+    return jax.tree.unflatten(structure, (dict(enumerate(leaves)) | own).values())
+
+
+def all_first(arrays: T) -> T:
+    """The same arrays. A GPU then makes all of them before it uses any."""
+    return jax.lax.optimization_barrier(arrays)
 
 
 def one_after(results: PyTree) -> jax.Array:

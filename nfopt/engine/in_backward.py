@@ -12,6 +12,7 @@ from nfopt.arrays import offload, shardings
 from nfopt.arrays.dtypes import widest
 from nfopt.arrays.slices import WHOLE, Slice, Slices
 from nfopt.arrays.sparse import values_of
+from nfopt.arrays.trees import PyTree
 from nfopt.backend import norms, ordering
 from nfopt.backend.placement import fetch_after
 from nfopt.engine import group_rules, packing, stack
@@ -85,8 +86,14 @@ def _sweep(
     )
 
 
+class _Prompt(Taker):
+    def before(self, done: PyTree, operand: jax.Array) -> tuple[PyTree, jax.Array]:
+        """Left alone, XLA may keep every gradient until the pass has ended."""
+        return ordering.all_first((done, operand))
+
+
 @dataclass(frozen=True)
-class _Squarer(Taker):
+class _Squarer(_Prompt):
     """Holds nothing, and reports the sums of squares."""
 
     plan: Plan
@@ -101,7 +108,7 @@ class _Squarer(Taker):
         return held, others
 
 
-class _Updater(Taker):
+class _Updater(_Prompt):
     """Holds each parameter with its state. It reports the whole-tree values, and for an observer
     the measures and any sums of squares that it lacks."""
 
@@ -149,7 +156,7 @@ class _Updater(Taker):
 
     def write(self, held: ByPath, parts: Parts, slices: ByPath, others: Any) -> tuple[ByPath, Any]:
         if next(iter(parts.values())).axis is not None:  # Each stack has been read by then.
-            held, slices, others = jax.lax.optimization_barrier((held, slices, others))
+            held, slices, others = ordering.all_first((held, slices, others))
         return jax.tree.map(_write, held, slices, self._by_array(parts)), others
 
     def _by_array(self, parts: Parts) -> ByPath:
@@ -186,18 +193,21 @@ def _update_piece(job: Job, piece: StepData) -> StepData:
 
 
 def _squares(plan: Plan, grads: ByPath) -> dict[str, norms.Squares]:
-    dtype, observer = widest(plan.trained.values()), plan.observer
+    dtype = widest(plan.trained.values())
     return {
-        path: norms.squares_of_part(values_of(x), dtype, observer and observer.summed_axes(path))
+        path: norms.squares_of_part(values_of(x), dtype, _summed_axes(plan, path))
         for path, x in grads.items()
     }
 
 
+def _summed_axes(plan: Plan, path: str) -> tuple[int, ...]:
+    every = tuple(range(plan.trained[path].ndim))
+    return plan.observer.summed_axes(path) if plan.observer else every
+
+
 def _joined(plan: Plan, path: str, part: Slice, sums: Any) -> Any:
     """A parameter's sums, from those of its slices along a first axis."""
-    ndim = plan.trained[path].ndim
-    summed = plan.observer.summed_axes(path) if plan.observer else range(ndim)
-    kept = [axis for axis in range(ndim) if axis not in summed]
+    kept = [x for x in range(plan.trained[path].ndim) if x not in _summed_axes(plan, path)]
     if part.axis not in kept:
         return jax.tree.map(lambda x: jnp.sum(x, 0), sums)
     at = kept.index(part.axis)

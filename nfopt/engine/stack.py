@@ -53,9 +53,9 @@ def update(job: Job, data: StepData) -> StepData:
         keywords = {**keywords, "grad_fn": coalesced(plan, keywords["grad_fn"])}
     job = job._replace(arguments=StepArguments(itr, changes, keywords))
     following = [x for x in job.wrappers if x.cls.follows_updates]
-    stack = functools.partial(_with_pooled_counts, around(job, following, on_groups(job)))
+    inner = functools.partial(_with_pooled_counts, around(job, following, on_groups(job)))
     outer = sorted(job.wrappers, key=lambda wrapper: not wrapper.cls.perturbs)
-    stack = around(job, [x for x in outer if x not in following], stack)
+    stack = around(job, [x for x in outer if x not in following], inner)
 
     gate = data.gate
     data = data.replace(grads=coalesced(plan, data.grads), gate=None, observer=plan.observer)

@@ -88,10 +88,8 @@ class Backward:
             own = {path: held[path] for path in paths}
             slices, found = taker.take(grads, parts, taker.read(own, parts))
             own, found = taker.write(own, parts, slices, found)
-            if before is not None:  # Or else XLA may leave all this to the end.
-                own, found, arrays[before] = jax.lax.optimization_barrier(
-                    (own, found, arrays[before])
-                )
+            if before is not None:
+                (own, found), arrays[before] = taker.before((own, found), arrays[before])
             held.update(own)
             reports.append(Report(parts, jax.tree.map(lambda x: x[None], found)))
 

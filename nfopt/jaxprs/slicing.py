@@ -123,9 +123,8 @@ class Sliced:
         Args:
             given: Three like trees: some arguments, a `Slice` of each, and its array.
         """
-        values, structure = jax.tree.flatten(given[0])
-        arguments = zip(values, *map(structure.flatten_up_to, given[1:]), strict=True)
-        slices = {Cut(value, part.axis): array for value, part, array in arguments}
+        slices: dict[Cut, Any] = {}
+        jax.tree.map(lambda value, part, x: slices.update({Cut(value, part.axis): x}), *given)
         arrays = self.graph.constants | {x.value: slices[x] for x in slices if x.axis is None}
 
         def whole(value: Value) -> Any:

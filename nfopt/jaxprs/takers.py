@@ -32,6 +32,10 @@ class Taker(abc.ABC):
         """What it holds, with these slices; and `others`, which were made from the old ones."""
         return {path: parts[path].put(x, slices[path]) for path, x in held.items()}, others
 
+    def before(self, done: PyTree, operand: Any) -> tuple[PyTree, Any]:
+        """What it has `done` outside a scan, and an operand of the work that comes next."""
+        return done, operand
+
 
 class Report(NamedTuple):
     """What `take` has reported, with a first axis over its calls: a scan's trips, or one."""

@@ -37,7 +37,7 @@ class Model:
 
     def __repr__(self) -> str:
         leaves, rows = Flat.of(self.params).leaves, [("parameter", "shape", "role", "layout")]
-        for path, (letters, role, doubt, _) in self._verdicts.items():
+        for path, (letters, role, doubt, *_) in self._verdicts.items():
             found = ("", f"not known: {doubt}") if letters is None else (role, letters)
             rows.append((path, str(leaves[path].shape), *found))
         return "\n".join(table(rows, numbers=0))

@@ -21,10 +21,10 @@ def has_ended(schedule: Any, itr: int) -> bool:
 
 
 def is_always_zero(schedule: Any) -> bool:
-    if isinstance(schedule, BuiltinSchedule):
-        # Sampling compiles. Only a phase of no length can hide a level from the run.
-        if not any(_is_zero(x) for name, x in vars(schedule).items() if name.endswith("steps")):
-            return all(map(_is_zero, (levels(schedule) or {}).values()))
+    fields = vars(schedule) if isinstance(schedule, BuiltinSchedule) else {}
+    # Sampling compiles. In our schedules, only a phase of no length can hide a level from the run.
+    if fields and not any(_is_zero(x) for name, x in fields.items() if name.endswith("steps")):
+        return all(map(_is_zero, (levels(schedule) or {}).values()))
     return not np.any(_at(schedule, _steps_from(0, 2048)))
 
 

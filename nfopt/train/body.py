@@ -130,8 +130,8 @@ class PureStep:
         found = self._find_gradients(state, batch, overrides, shared)
         fits = None if state.loss_scale is None else all_finite(found.grads)
         gate = self._gate(state, found, fits)
-        new = self._update(state, found.grads, found.weight, overrides, gate)
-        return _Learned(*new, found, fits, gate)
+        params, states = self._update(state, found.grads, found.weight, overrides, gate)
+        return _Learned(params, states, found, fits, gate)
 
     def _learn_in_backward(
         self, state: TrainState, batch: PyTree, overrides: Any, shared: Shared
@@ -143,7 +143,7 @@ class PureStep:
         specs = jax.tree.map(
             lambda x: jax.typeof(x).sharding.spec, (state.params, state.opt_states)
         )
-        types = _Learned(*specs, *[PartitionSpec()] * 3)
+        types = _Learned._make((*specs, *[PartitionSpec()] * 3))
         self.forms[:], learned = meshes.over_whole_batch(
             placement, self._sweep, common, batch, types
         )

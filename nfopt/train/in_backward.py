@@ -3,6 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable
+from typing import Any
 
 import jax
 
@@ -45,10 +46,11 @@ def _warn_of_stored(objective: Objective, backward: Backward, reasons: dict[str,
     """The step is right either way. A stack of single numbers costs nothing to speak of."""
     by_reason: dict[str, list[str]] = {}
     for path, verdict in objective.program.read().items():
-        gradient, stack = backward.gradients.get(path), backward.stacks.get(path)
-        shape = getattr(gradient, "shape", ())
+        gradient: Any = backward.gradients.get(path)
+        stack, shape = backward.stacks.get(path), getattr(gradient, "shape", ())
         axes = [stack.slice.axis] if stack else verdict.looped
-        for axis in [x for x in axes if len(shape) > 1 and shape[x] > 1][:1]:
+        axis = next((i for i, n in enumerate(shape) if i in axes and n > 1), None)
+        if axis is not None and len(shape) > 1:
             found = why_stored(gradient, axis, stack, backward.later, backward.live)
             if reason := reasons.get(path, found):
                 by_reason.setdefault(reason.rstrip("."), []).append(path)

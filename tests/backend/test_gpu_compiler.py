@@ -11,7 +11,7 @@ from tests.support.paths import import_from
 
 compiled = import_from("benchmarks", "compiled")
 models = import_from("benchmarks", "common.models")
-large, offline = compiled.large, compiled.offline
+large, offline, peaks = compiled.large, compiled.offline, compiled.peaks
 
 pytestmark = pytest.mark.skipif(not offline.is_installed(), reason=offline.MISSING)
 

@@ -94,7 +94,7 @@ def test_with_a_model_it_shows_each_parameter_and_the_memory(run, model):
         "head/w (100000, 10000) head Adam 8,000,000,004",
         "stem/w (100000, 10000) stem frozen 0",
         "State memory: 12 GB, beside 12 GB of params.",
-        "With gradients, that is 36 GB (12 bytes a parameter). Without, as with "
+        "With gradients, that is 32 GB (10.7 bytes a parameter). Without, as with "
         "update_in_backward, 24 GB (8 bytes a parameter).",
     } <= set(lines)
 

@@ -106,9 +106,9 @@ def equinox():
 @pytest.mark.parametrize("make", [linen, with_nnx, equinox])
 def test_every_frameworks_moments_find_their_parameters(make):
     params, state = jax.tree.map(lambda x: np.full(x.shape, 7, x.dtype), make())
-    state = optax.tree.set(state, mu=jax.tree.map(lambda x: x + 1, optax.tree.get(state, "mu")))
+    state = optax.tree.set(state, mu=jax.tree.map(lambda x: x + 2, optax.tree.get(state, "mu")))
     states = nfopt.Adam(params, 0.1).adopt(params, state)
-    assert {float(x) for leaf in jax.tree.leaves(states) for x in np.ravel(leaf)} == {7, 8}
+    assert {float(x) for leaf in jax.tree.leaves(states) for x in np.ravel(leaf)} == {7, 9}
 
 
 @pytest.mark.parametrize(

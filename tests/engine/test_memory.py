@@ -80,11 +80,19 @@ def test_and_when_arrays_have_one_shape(keys, usual_compiler):
     assert_in_place(lowered, usual_compiler, 2 * params[0].nbytes)
 
 
-@pytest.mark.parametrize("rounding", ["compensated", "stochastic"])
-def test_and_with_bfloat16_params(rounding, usual_compiler):
+@pytest.mark.parametrize(
+    ("settings", "most"),
+    [
+        ({"state_dtype": {"compensation": "float32"}}, 0.02),
+        ({"rounding": "stochastic"}, 0.02),
+        ({}, 2.02),  # Its two halves each need the other's old value, so a CPU stores their sum.
+    ],
+    ids=["float32 compensation", "stochastic", "compensated"],
+)
+def test_and_with_bfloat16_params(settings, most, usual_compiler):
     params = jax.tree.map(lambda x: x.astype(jax.numpy.bfloat16), PARAMS)
-    lowered = lower({"opt": "AdamW", "lr": LR, "rounding": rounding}, params)
-    assert_in_place(lowered, usual_compiler, PARAM_BYTES // 2)
+    lowered = lower({"opt": "AdamW", "lr": LR, **settings}, params)
+    assert_in_place(lowered, usual_compiler, PARAM_BYTES // 2, most)
 
 
 @pytest.mark.parametrize(("state_dtype", "most"), [("bfloat16", 0.02), ("int8", 0.3)])

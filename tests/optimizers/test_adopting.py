@@ -183,4 +183,4 @@ def test_the_whole_state_of_an_nnx_optimizer():
     theirs.update(model, jax.tree.map(jnp.ones_like, params))
     for state in (nnx.state(theirs), nnx.to_pure_dict(nnx.state(theirs))):
         states = nfopt.Adam(params, 0.1).adopt(params, state)
-        np.testing.assert_allclose(states["kernel"]["value"]["exp_avg"], 0.1)
+        np.testing.assert_allclose(jax.tree.leaves(states["kernel"])[0], 0.1)

@@ -53,7 +53,7 @@ def test_training_in_bfloat16_follows_float32_where_rounding_to_nearest_stalls()
         state = step.init(jax.random.key(0), start.astype(dtype))
         for _ in range(300):
             state, metrics = step(state, np.zeros(1))
-        return metrics["loss"]
+        return float(metrics["loss"])
 
     expected = last_loss(jnp.float32)
     assert last_loss(jnp.bfloat16) == pytest.approx(expected, rel=0.01)
