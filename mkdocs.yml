@@ -11,6 +11,7 @@ nav:
       - Optimizers: optimizers.md
       - Groups and Hybrid: groups.md
       - Reading the model: layouts.md
+      - Tune small, train large: widths.md
       - Configs: config.md
   - Train:
       - The train step: train-step.md

@@ -6,7 +6,7 @@ uv run benchmarks/trained.py convergence --help
 from common.report import run_one_of
 
 STUDIES = [
-    *("convergence", "state_size", "spikes", "sketch_quality", "sam_label_noise", "published"),
+    *("convergence", "transfer", "spikes", "sketch_quality", "sam_label_noise", "published"),
     "kill_and_resume",
 ]
 

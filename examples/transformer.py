@@ -26,7 +26,7 @@ import nfopt
 
 DEFAULT_CONFIG = Path(__file__).parent.parent / "configs" / "muon.yaml"
 LENGTH = 32
-HEADS = 4
+HEAD_SIZE = 16
 BATCH_SIZE = 16
 
 
@@ -43,7 +43,7 @@ class Block(hk.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         width = x.shape[-1]
         qkv = hk.Linear(3 * width, name="qkv")(hk.RMSNorm(-1)(x))
-        q, k, v = jnp.split(qkv.reshape(*x.shape[:2], 3 * HEADS, -1), 3, axis=2)
+        q, k, v = jnp.split(qkv.reshape(*x.shape[:2], -1, min(width, HEAD_SIZE)), 3, axis=2)
         attended = jax.nn.dot_product_attention(q, k, v, is_causal=True)
         x = x + hk.Linear(width, name="out")(attended.reshape(x.shape))
         hidden = jax.nn.relu(hk.Linear(4 * width, name="up")(hk.RMSNorm(-1)(x)))

@@ -298,6 +298,12 @@ def scale_rate(values: Hypers, factor: Any) -> dict[str, Any]:
     return {**values, "lr": cast(values["lr"], float) * cast(factor, float)}
 
 
+def scale_each(values: Hypers, factors: Mapping[str, float]) -> dict[str, Any]:
+    """The values times their factors, but for those that are off."""
+    scaled = {name: values[name] * x for name, x in factors.items() if values[name] is not None}
+    return {**values, **scaled}
+
+
 def changing(cls: Any, given: Hypers) -> list[str]:
     """The names of the hyperparameters that follow a schedule, other than a constant one."""
     numbers = {name: x for name, x in given.items() if declared(cls)[name].varies(x)}

@@ -1,7 +1,7 @@
 """Training and tuning one recipe on the example transformer, as the language benchmarks do.
 
-Every run, short or long, has a whole schedule of its own length. The first seed and the first half
-of the validation text choose the rate. The second half gives the figures.
+Every run, short or long, has a whole schedule of its own length. Seed 0 and the first half of the
+validation text choose the settings. Other seeds and the second half give the figures.
 """
 
 import argparse
@@ -18,15 +18,17 @@ import numpy as np
 import nfopt
 from common.report import count
 from training import saved
-from training.recipes import Recipe
-from training.tuning import search
+from training.recipes import Recipe, Setting
+from training.tuning import descend
 
 sys.path.append(str(Path(__file__).parents[2] / "examples"))
 
 import text
 import transformer
+from transformer import Size
 
-SIZES = {"0.23M": transformer.Size(), "2.1M": transformer.Size(5000, 128, 4)}
+SIZES = {"0.23M": Size(), "2.1M": Size(5000, 128, 4)}
+STEPS = {512: 480, 4096: 60}  # by the words in a batch: as many words in all
 
 
 def make_parser(doc: str) -> argparse.ArgumentParser:
@@ -34,81 +36,98 @@ def make_parser(doc: str) -> argparse.ArgumentParser:
     add = parser.add_argument
     add("--train", type=Path, required=True)
     add("--valid", type=Path, required=True)
-    add("--plot", type=Path)
-    add("--size", choices=SIZES, default="0.23M", help="the model's parameters (default 0.23M)")
-    add("--steps", type=count, default=480, help="of a full run (default 480)")
+    add("--words", type=int, choices=STEPS, default=512, help="in a batch (default 512)")
+    add("--steps", type=count, help="of a full run (default 480, or 60 with 4096 words)")
+    add("--runs", type=count, default=25, help="in each recipe's search (default 25)")
     add("--seeds", type=count, default=3)
     saved.add_option(parser)
     return parser
 
 
 class Task:
-    """The model and the text that all recipes share, and their finished runs."""
+    """The text and the budget that all recipes share, and their finished runs."""
 
     def __init__(self, args: argparse.Namespace) -> None:
-        self.corpus = text.load(args.train, args.valid)
-        words = saved.fingerprint(*self.corpus[:2])
-        self.saved = saved.Saved(args.results, size=args.size, text=words)
-        self.steps, self.seeds = args.steps, args.seeds
-        loss = functools.partial(transformer.loss, scanned=False, size=SIZES[args.size])
-        self.model = hk.transform(loss)
-        self.init = jax.jit(lambda seed: transformer.init_params(jax.random.key(seed), self.model))
+        self.corpus, self.words = text.load(args.train, args.valid), args.words
+        fingerprint = saved.fingerprint(*self.corpus[:2])
+        self.saved = saved.Saved(args.results, words=args.words, text=fingerprint)
+        self.steps, self.runs, self.seeds = args.steps or STEPS[args.words], args.runs, args.seeds
+
+
+@functools.cache
+def model_of(size: Size) -> hk.Transformed:
+    return hk.transform(functools.partial(transformer.loss, scanned=False, size=size))
 
 
 class Trainer:
-    """Runs of one recipe, all through one compiled step."""
+    """Runs of one recipe on one model, all through one compiled step."""
 
-    def __init__(self, task: Task, recipe: Recipe, state_dtype: str = "float32") -> None:
-        self.task, self.recipe, self.config = task, recipe, recipe.config(state_dtype)
-        shapes = jax.eval_shape(task.init, 0)
-        self.opt = nfopt.from_config(shapes, self.config)
-        states = jax.tree.leaves(jax.eval_shape(self.opt.init, shapes))
+    def __init__(
+        self, task: Task, recipe: Recipe, size: Size | None = None, tuned_on: Size | None = None
+    ) -> None:
+        self.task, self.recipe, self.size = task, recipe, size or SIZES["0.23M"]
+        self.model, self.tuned_on = model_of(self.size), None if tuned_on == size else tuned_on
+        read = transformer.read_model(self.model)
+        small = self.tuned_on and transformer.read_model(model_of(self.tuned_on))
+        self.opt = nfopt.from_config(read, recipe.config(recipe.start), tuned_on=small)
+        states = jax.tree.leaves(jax.eval_shape(self.opt.init, read.params))
         self.state_bytes = sum(x.size * x.dtype.itemsize for x in states)
+        self._init = jax.jit(lambda seed: transformer.init_params(jax.random.key(seed), self.model))
 
     @functools.cached_property
     def _step(self) -> nfopt.TrainStep:
-        step = nfopt.make_train_step(self.task.model, self.opt)
-        self._train(step, 0, self.recipe.rate, 1)  # compiles
+        step = nfopt.make_train_step(self.model, self.opt)
+        self._train(step, 0, self.recipe.start, 1)  # compiles
         return step
 
     def _train(
-        self, step: nfopt.TrainStep, seed: int, rate: float, steps: int
+        self, step: nfopt.TrainStep, seed: int, setting: Setting, steps: int
     ) -> tuple[Any, float]:
         decay = 0.4 * steps * self.recipe.decays
-        rates = nfopt.WarmupStableDecay(0, 0, rate, steps, 0.05 * steps, decay)(np.arange(steps))
+        shape = nfopt.WarmupStableDecay(0, 0, 1, steps, 0.05 * steps, decay)(np.arange(steps))
+        numbers = {
+            name: {key: x for key, x in own.items() if isinstance(x, float)}
+            for name, own in self.recipe.groups(Setting(*map(float, setting))).items()
+        }
+        overrides = [numbers | {"lr_scale": x} for x in shape.tolist()]
         windows = text.windows(self.task.corpus.train, transformer.LENGTH + 1)
-        stream, rates = text.batches(windows, transformer.BATCH_SIZE, seed), np.asarray(rates)
-        params, start = jax.block_until_ready(self.task.init(seed)), time.process_time()
-        state = text.train(step, params, stream, seed, range(steps), lambda i: {"lr": rates[i]})
+        stream = text.batches(windows, self.task.words // transformer.LENGTH, seed)
+        params, start = jax.block_until_ready(self._init(seed)), time.process_time()
+        state = text.train(step, params, stream, seed, range(steps), overrides.__getitem__)
         seconds = jax.block_until_ready(state) and time.process_time() - start
         return self.opt.eval_params(state.params, state.opt_states), seconds
 
-    def run(self, seed: int, rate: float, steps: int) -> dict[str, float]:
-        """The `loss`, the processor's `seconds` and, if the run tunes, its `tuning_loss`."""
+    def run(self, seed: int, setting: Setting, steps: int) -> dict[str, float]:
+        """The `loss`, which for seed 0 is on the half that tunes; and the processor's `seconds`."""
 
         def compute() -> dict[str, float]:
-            params, seconds = self._train(self._step, seed, rate, steps)
-            tuning, held_out = np.array_split(self.task.corpus.valid, 2)
-            texts = {"loss": held_out} | ({} if seed else {"tuning_loss": tuning})
-            model = self.task.model
-            losses = {
-                name: transformer.validation_loss(params, x, model) for name, x in texts.items()
-            }
-            return {"seconds": round(seconds, 2), **{k: round(x, 5) for k, x in losses.items()}}
+            params, seconds = self._train(self._step, seed, setting, steps)
+            half = np.array_split(self.task.corpus.valid, 2)[seed > 0]
+            loss = transformer.validation_loss(params, half, self.model)
+            return {"seconds": round(seconds, 2), "loss": round(loss, 5)}
 
-        run = {"config": self.config, "seed": seed, "rate": rate, "steps": steps}
-        return self.task.saved.result(run, compute)
+        run = {"groups": self.recipe.groups(setting), "seed": seed, "steps": steps}
+        return self.task.saved.result(run | {"size": self.size, "tuned_on": self.tuned_on}, compute)
 
-    def tuned(self) -> tuple[float, float]:
-        """The best rate for a full run, and its loss on the text that chose it."""
-        steps, start = self.task.steps, {"lr": self.recipe.rate}
-        best, loss = search(lambda x: self.run(0, x["lr"], steps)["tuning_loss"], start)
-        return best["lr"], loss
+    def tuned(self) -> Setting:
+        """The best setting for a full run that the search finds."""
+        steps, start = self.task.steps, self.recipe.start
+        return descend(lambda x: self.run(0, x, steps)["loss"], start, moved, self.task.runs)
 
-    def seeds(self, rate: float, steps: int) -> np.ndarray:
+    def seeds(self, setting: Setting, steps: int) -> np.ndarray:
         """The losses and the seconds, each by seed."""
-        runs = [self.run(seed, rate, steps) for seed in range(self.task.seeds)]
+        runs = [self.run(seed + 1, setting, steps) for seed in range(self.task.seeds)]
         return np.array([[run[name] for run in runs] for name in ("loss", "seconds")])
+
+
+def moved(setting: Setting, axis: int, steps: float) -> Setting:
+    """A step doubles a rate or 1 - momentum, and triples the decay or 1 - beta2."""
+    name, value = Setting._fields[axis], setting[axis]
+    factor = (3 if name in ("beta2", "decay") else 2) ** steps
+    if name in ("momentum", "beta2"):
+        rest = float(f"{(1 - value) * factor:.2g}")
+        return setting._replace(**{name: round(1 - min(rest, 0.95), 8)})
+    return setting._replace(**{name: float(f"{value * factor:.3g}")})
 
 
 def spread(values: np.ndarray) -> str:

@@ -1,81 +1,92 @@
-"""The optimizers that the language benchmarks compare, on the example transformer's paths."""
+"""The optimizers that the language benchmarks compare, and the five settings that each tunes."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-ADAMW = {"opt": "AdamW", "beta2": 0.95, "weight_decay": 0.1}
-MUON = {"opt": "Muon", "weight_decay": 0.1, "scale": "match_adamw"}
-NORMUON = MUON | {"opt": "NorMuon"}
-SOAP = {"opt": "SOAP", "weight_decay": 0.1}
-ONE_SIDED = SOAP | {"max_precond_dim": 512}  # so not along the vocabulary
-ADAFACTOR = {"opt": "Adafactor", "min_dim_size_to_factor": 32}
-ABSOLUTE = ADAFACTOR | {"multiply_by_parameter_scale": False}  # with rates of Adam's size
-HYPERBALL = {"hyperball": True, "weight_decay": None}
+Group = dict[str, Any]
+ROLES = {"vectors": "vector", "ends": ["embedding", "input", "head"], "hidden": "hidden"}
+
+
+class Setting(NamedTuple):
+    """One point of a search.
+
+    Attributes:
+        lr, ends: The hidden matrices' rate; and the factor on it for the tables and the head.
+        beta2: For Adafactor, its `decay_rate`.
+    """
+
+    lr: float
+    ends: float = 1
+    momentum: float = 0.9
+    beta2: float = 0.99
+    decay: float = 0.1
+
+
+def like_adam(opt: str, **more: Any) -> Callable[[Setting], Group]:
+    return lambda x: {
+        "opt": opt,
+        **{"beta1": x.momentum, "beta2": x.beta2, "weight_decay": x.decay},
+        **more,
+    }
+
+
+def muon(x: Setting) -> Group:
+    return {"opt": "Muon", "scale": "match_adamw", "momentum": x.momentum, "weight_decay": x.decay}
+
+
+def companion(x: Setting) -> Group:
+    """Adafactor, with rates of Adam's size."""
+    absolute = {"multiply_by_parameter_scale": False, "min_dim_size_to_factor": 32}
+    return {"opt": "Adafactor", **absolute, "decay_rate": x.beta2}
+
+
+def adafactor(x: Setting) -> Group:
+    narrow = {"momentum": x.momentum, "state_dtype": "int8"}
+    return companion(x) | narrow | {"weight_decay_rate": x.decay}
+
+
+def on_hyperball(x: Setting) -> Group:
+    return {"opt": "Muon", "momentum": x.momentum, "hyperball": True}
 
 
 class Recipe(NamedTuple):
-    """Every group gets the same rate, which is all that is tuned.
+    """What each group gets from a setting. Vectors get no decay.
 
     Attributes:
-        rule: That of all the parameters that have no other. Vectors get it without decay.
-        hidden: That of the matrices inside the blocks.
-        ends: That of the embeddings and the output layer.
-        rate: Around which the search starts.
+        start: Where the search starts: at the rule's usual values, and a rate that suits them.
+        rest: The rule for all but the hidden matrices, if it is another. The vectors then have the
+            ends' rate.
         decays: Whether the rate falls to 0 at the end of a run.
     """
 
-    rule: dict[str, Any]
-    hidden: dict[str, Any] | None = None
-    ends: dict[str, Any] | None = None
-    rate: float = 0.01
+    start: Setting
+    hidden: Callable[[Setting], Group]
+    rest: Callable[[Setting], Group] | None = None
     decays: bool = True
 
-    def config(self, state_dtype: str = "float32") -> dict[str, Any]:
-        vectors = {key: x for key, x in self.rule.items() if not key.startswith("cautious_")}
-        vectors |= {"weight_decay": None} if "weight_decay" in vectors else {}
-        groups = [
-            {"name": "vectors", "kind": "vector", **vectors},
-            {"name": "ends", "match": ["*/embeddings", "head/*"], **(self.ends or self.rule)},
-            {"name": "hidden", **(self.hidden or self.rule)},
-        ]
-        common = {"lr": 1.0, "state_dtype": state_dtype}
-        return {"groups": [group | common for group in groups], "clip_norm": 1.0}
+    def groups(self, x: Setting) -> dict[str, Group]:
+        ends = (self.rest or self.hidden)(x) | {"lr": x.lr * x.ends}
+        vectors = {name: None if "weight_decay" in name else value for name, value in ends.items()}
+        vectors |= {} if self.rest else {"lr": x.lr}
+        return {"vectors": vectors, "ends": ends, "hidden": self.hidden(x) | {"lr": x.lr}}
+
+    def config(self, x: Setting) -> dict[str, Any]:
+        groups = [{"name": n, "role": ROLES[n], **own} for n, own in self.groups(x).items()]
+        return {"groups": groups, "clip_norm": 1.0}
 
 
-RULES = {
-    "AdamW": Recipe(ADAMW),
-    "Muon": Recipe(ADAMW, MUON),
-    "NorMuon": Recipe(ADAMW, NORMUON),
-    "SOAP": Recipe(ADAMW, SOAP),
-    "Lion": Recipe({"opt": "Lion", "weight_decay": 0.5}, rate=0.0025),
-    "Adafactor": Recipe(ADAFACTOR, rate=0.04),
-    "LAMB": Recipe(ADAMW | {"opt": "LAMB"}, rate=0.04),
-    "LARS": Recipe({"opt": "LARS", "weight_decay": 1e-4}, rate=5.12),
-    "ScheduleFreeAdamW": Recipe(ADAMW | {"opt": "ScheduleFreeAdamW"}, rate=0.02, decays=False),
-}
-VARIANTS = {
-    "AdamW, nesterov": Recipe(ADAMW | {"nesterov": True}),
-    "AdamW, cautious": Recipe(ADAMW | {"cautious": True}),
-    "AdamW, cautious_decay": Recipe(ADAMW | {"cautious_decay": True}),
-    "AdamW, hyperball": Recipe(ADAMW, ADAMW | HYPERBALL),
-    "Muon, polar_express": Recipe(ADAMW, MUON | {"coefficients": "polar_express"}),
-    "Muon, hyperball": Recipe(ADAMW, MUON | HYPERBALL),
-    "SOAP, hyperball": Recipe(ADAMW, SOAP | HYPERBALL),
-    "SOAP on all matrices": Recipe(ADAMW, SOAP, ONE_SIDED),
-    "SOAP on all matrices, cautious": Recipe(
-        ADAMW, SOAP | {"cautious": True}, ONE_SIDED | {"cautious": True}
+RECIPES = {
+    "AdamW": Recipe(Setting(0.005), like_adam("AdamW")),
+    "NAdamW": Recipe(Setting(0.005), like_adam("AdamW", nesterov=True)),
+    "ScheduleFreeAdamW": Recipe(Setting(0.02), like_adam("ScheduleFreeAdamW"), decays=False),
+    "Adafactor": Recipe(Setting(0.005, beta2=0.8, decay=5e-4), adafactor),
+    "Lion": Recipe(Setting(0.0025, decay=0.5), like_adam("Lion")),
+    "SOAP": Recipe(Setting(0.01), like_adam("SOAP"), like_adam("AdamW")),
+    "Muon": Recipe(Setting(0.01, momentum=0.95, beta2=0.8), muon, companion),
+    "Muon, hyperball": Recipe(
+        Setting(0.02, ends=0.5, momentum=0.95, beta2=0.8, decay=5e-4),
+        on_hyperball,
+        lambda x: companion(x) | {"weight_decay_rate": x.decay},
     ),
-    "Muon with Adafactor": Recipe(ABSOLUTE, MUON),
 }
-OLDER = {  # for the chart of memory
-    "SGD": Recipe({"opt": "SGD", "momentum": 0.9, "nesterov": True}, rate=0.32),
-    "SGD_AGC": Recipe(
-        {"opt": "SGD_AGC", "momentum": 0.9, "nesterov": True, "clipping": 0.1}, rate=0.32
-    ),
-    "Adam": Recipe({"opt": "Adam", "beta2": 0.95}),
-    "Adamax": Recipe({"opt": "Adamax"}, rate=0.02),
-    "RMSProp": Recipe({"opt": "RMSProp", "decay": 0.9}, rate=0.005),
-    "Adagrad": Recipe({"opt": "Adagrad"}, rate=0.08),
-    "Fromage": Recipe({"opt": "Fromage"}, rate=0.04),
-}
-RECIPES = RULES | VARIANTS | OLDER
-SHIPPED = {"muon.yaml": "Muon", "fast.yaml": "Muon with Adafactor", "small.yaml": "Adafactor"}
+SHIPPED = {"fast.yaml": "Muon", "small.yaml": "Adafactor"}

@@ -1,13 +1,15 @@
-"""The search that every side of a comparison gets."""
+"""The searches that every side of a comparison gets."""
 
 import itertools
 import math
 import sys
 from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 MOST_VALUES = 9  # on one axis
 
 Setting = dict[str, float]
+T = TypeVar("T", bound=tuple[Any, ...])
 
 
 def search(
@@ -35,3 +37,37 @@ def search(
             return at(best), rank(best)[0]
         if max(map(len, axes := grown)) > MOST_VALUES:
             sys.exit(f"The best setting, {at(best)}, is still on the edge. Start from another.")
+
+
+def descend(
+    loss: Callable[[T], float], start: T, moved: Callable[[T, int, float], T], runs: int
+) -> T:
+    """The best of exactly that many points, from a search along each axis of a tuple in turn.
+
+    It goes on in a direction while that helps. After a round that gains nothing, or after the
+    second, its steps are half as long.
+
+    Args:
+        moved: A point, after some steps along an axis.
+    """
+    seen, best, step = {}, start, 1.0
+
+    def is_better(point: T) -> bool:
+        if point not in seen and len(seen) < runs:
+            seen[point] = value if math.isfinite(value := loss(point)) else math.inf
+        return seen.get(point, math.inf) < seen[best]
+
+    is_better(start)
+    for round_ in itertools.count(1):
+        before = best
+        for axis in range(len(start)):
+            for direction in (step, -step):
+                first = best
+                while is_better(point := moved(best, axis, direction)):
+                    best = point
+                if best != first:
+                    break
+        if len(seen) == runs or step < 2**-8:
+            break
+        step /= 2 if best == before or round_ >= 2 else 1
+    return best

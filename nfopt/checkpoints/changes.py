@@ -50,7 +50,9 @@ def is_alike(old: Json, new: Json) -> bool:
 def _by_path(side: Json) -> dict[str, Json]:
     def own(path: str) -> Json:
         scale, layout = side["lr_scales"].get(path, 1), side["layouts"].get(path)
-        return {"the factor from lr_scales": scale, "the layout": layout}
+        factors = side["tuned_on"].get(path, {}).items()
+        width = ", ".join(f"{name} x {x:.6g}" for name, x in sorted(factors)) or _ABSENT
+        return {"the factor from lr_scales": scale, "the layout": layout, "tuned_on": width}
 
     return {
         path: {**group, "settings": group["settings"] | own(path)}

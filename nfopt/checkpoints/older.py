@@ -108,7 +108,8 @@ def _record(saved: Json) -> Json:
     used = (group for group in saved["groups"] if group["paths"])
     groups = [{"name": name_of(index), **part(group)} for index, group in enumerate(used)]
     wrappers = list(map(part, saved["wrappers"]))
-    return {"layouts": {}, "boxed": None, **saved, "groups": groups, "wrappers": wrappers}
+    newer: Json = {"layouts": {}, "boxed": None, "tuned_on": {}}
+    return {**newer, **saved, "groups": groups, "wrappers": wrappers}
 
 
 def narrowed(entry: Json, like: Any) -> Json:

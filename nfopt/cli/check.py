@@ -18,7 +18,7 @@ from nfopt.errors import NfoptError, brief, located, printable, table
 from nfopt.hypers import required
 from nfopt.optimizers.base import Optimizer
 from nfopt.optimizers.holder import engine_of
-from nfopt.plan import selectors
+from nfopt.plan import selectors, widths
 from nfopt.plan.build import our_keys
 from nfopt.plan.by_glob import checked_factors, checked_layouts
 from nfopt.plan.model import Model
@@ -93,6 +93,9 @@ def _without_model(recipe: Recipe) -> Optimizer:
     if recipe.layouts is not None:
         with located("layouts", "layouts"):
             checked_layouts(recipe.layouts)
+    with located("tuned_on", "tuned_on"):
+        widths.checked(recipe.tuned_on)
+    recipe = recipe._replace(tuned_on=None)
     given, groups = [], recipe.groups
     if isinstance(groups, list) and all(isinstance(group, dict) for group in groups):
         given, groups = groups, _picking_stand_ins(groups, recipe)

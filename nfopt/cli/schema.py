@@ -12,6 +12,7 @@ from nfopt.modifiers.settings import DECAY_RATE, FLAGS, SHARE
 from nfopt.names import is_built_in
 from nfopt.plan.roles import ROLES
 from nfopt.plan.selectors import KINDS
+from nfopt.plan.widths import FACTOR
 from nfopt.rules.registry import RULES
 from nfopt.schedules import SCHEDULES
 from nfopt.storage.precision import DTYPES, ROUNDINGS
@@ -143,6 +144,7 @@ def schema() -> Schema:
             _number(NON_NEGATIVE), {"type": "array", "items": _number(NON_NEGATIVE)}
         ),
         "layouts": _by_glob({"type": "string", "pattern": f"^{PATTERN}$"}, _OFF),
+        "tuned_on": _by_glob({"type": "object", "additionalProperties": _number(FACTOR)}),
         **{key: _wrapper(wrapper) for key, wrapper in WRAPPERS.items()},
     }
     definitions, tops, groups = {"schedule": _schedule()}, [], []

@@ -14,6 +14,7 @@ from nfopt.optimizers.base import Optimizer
 from nfopt.optimizers.constructors import RULE_CLASSES, WRAPPER_CLASSES
 from nfopt.optimizers.hybrid import Hybrid
 from nfopt.optimizers.wrapped import Wrapped
+from nfopt.plan.model import Model
 from nfopt.wrappers.base import WRAPPERS
 
 
@@ -23,6 +24,7 @@ def from_config(
     *,
     replicated: bool | None = None,
     layouts: Mapping[str, str | None] | None = None,
+    tuned_on: Model | None = None,
 ) -> Optimizer:
     """Builds the optimizer that a config describes. A config never imports or runs anything.
 
@@ -40,11 +42,12 @@ def from_config(
         source: The path of a YAML, JSON or TOML file, or a mapping (ConfigDict and OmegaConf too).
         replicated: As for `Optimizer`.
         layouts: The model's, for a config that has none of its own.
+        tuned_on: As for `Optimizer`.
     """
     if not isinstance(source, str | os.PathLike):
-        return build(params, read_recipe(source), replicated, layouts)
+        return build(params, read_recipe(source), replicated, layouts, tuned_on)
     with recipe_in(source) as recipe:
-        return build(params, recipe, replicated, layouts)
+        return build(params, recipe, replicated, layouts, tuned_on)
 
 
 @contextmanager
@@ -64,13 +67,23 @@ def recipe_in(path: str | os.PathLike[str]) -> Iterator[Recipe]:
 
 
 def build(
-    params: PyTree, recipe: Recipe, replicated: bool | None = None, layouts: Any = None
+    params: PyTree,
+    recipe: Recipe,
+    replicated: bool | None = None,
+    layouts: Any = None,
+    tuned_on: Any = None,
 ) -> Optimizer:
+    if tuned_on is not None and recipe.tuned_on is not None:
+        raise NfoptError(
+            "The config has its own factors under tuned_on. Remove them, or the argument.",
+            keys=("tuned_on",),
+        )
     layouts = layouts if recipe.layouts is None else recipe.layouts
     cls = RULE_CLASSES.get(recipe.rule, Optimizer) if recipe.rule else Hybrid
     top = {key: x for key, x in recipe.top.items() if key != "opt" or cls in (Optimizer, Hybrid)}
     opt = object.__new__(cls)
     options = {"groups": recipe.groups, "lr_scales": recipe.lr_scales, "layouts": layouts}
+    options["tuned_on"] = recipe.tuned_on if tuned_on is None else tuned_on
     Optimizer.__init__(opt, params, top, replicated=replicated, **options)
     for key, (given, groups) in reversed(recipe.wrappers.items()):
         inner, opt = opt, object.__new__(WRAPPER_CLASSES[WRAPPERS[key]])

@@ -29,6 +29,7 @@ class Recipe(NamedTuple):
     groups: Any
     lr_scales: Any
     layouts: Any
+    tuned_on: Any
     wrappers: dict[str, tuple[dict[str, Any], Any]]  # by key, outermost first: values and groups
 
 
@@ -46,12 +47,16 @@ def read_recipe(config: Any) -> Recipe:
         config.pop("$schema", None)  # how a JSON file names its schema to an editor
         groups, lr_scales = config.pop("groups", None), config.pop("lr_scales", None)
         layouts = config.pop("layouts", None) if our_keys(["layouts"], rule) else None
+        tuned_on = config.pop("tuned_on", None) if our_keys(["tuned_on"], rule) else None
         entries = {key: config.pop(key) for key in our_keys(WRAPPERS, rule) if key in config}
         top = _settings(config, rule)
     if isinstance(groups := listed_groups(groups), list):
         groups[:] = [_group(index, group, rule) for index, group in enumerate(groups)]
     with located("lr_scales", "lr_scales"):
         lr_scales = _scalars(lr_scales)
+    with located("tuned_on", "tuned_on"):
+        if isinstance(tuned_on, dict):
+            tuned_on = {glob: _scalars(factors) for glob, factors in tuned_on.items()}
     if isinstance(layouts, dict):  # TOML has no null.
         layouts.update(
             {glob: None for glob, x in layouts.items() if names.find(x, ("none", "null"))}
@@ -63,7 +68,7 @@ def read_recipe(config: Any) -> Recipe:
         with located(key, key):
             if wrapper := _wrapper(WRAPPERS[key], _value(key, entry)):
                 wrappers[key] = wrapper
-    return Recipe(rule, top, _scalars(groups), lr_scales, layouts, wrappers)
+    return Recipe(rule, top, _scalars(groups), lr_scales, layouts, tuned_on, wrappers)
 
 
 def _in_lower_case(entries: dict[Any, Any], exact: Collection[str] = ()) -> dict[Any, Any]:

@@ -48,7 +48,24 @@ def describe(spec: StateSpec, with_paths: bool = True) -> str:
     if with_paths and has_readings(plan):
         rows = [(x, str(y.shape), *reading(plan, x)) for x, y in plan.tree.shapes.items()]
         lines += ["", *table([("parameter", "shape", *READING), *rows], numbers=0)]
+    if plan.factors:
+        lines += ["", *_factors(plan)]
     return "\n".join(lines)
+
+
+def _factors(plan: Plan) -> list[str]:
+    """Those from `tuned_on` that act: on a hyperparameter that is neither off nor 0."""
+    acting = {
+        path: {name: x for name, x in own.items() if _is_on(plan.group_of[path].hypers[name])}
+        for path, own in plan.factors.items()
+    }
+    names = sorted({name for own in acting.values() for name in own}, key=lambda x: (x != "lr", x))
+    rows = [(path, *(f"{own.get(x, 1):.4g}" for x in names)) for path, own in acting.items()]
+    return table([("factors from tuned_on", *names), *rows], numbers=len(names))
+
+
+def _is_on(value: Any) -> bool:
+    return value is not None and not (isinstance(value, int | float) and value == 0)
 
 
 def _listed(title: str, paths: Sequence[str]) -> list[str]:

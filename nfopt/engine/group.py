@@ -16,7 +16,7 @@ from nfopt.engine import group_rules, matrices
 from nfopt.engine.leaf import update as update_leaf
 from nfopt.engine.placement import Placement
 from nfopt.errors import NfoptError
-from nfopt.hypers import Hypers
+from nfopt.hypers import Hypers, scale_each
 from nfopt.plan.group import Group, in_group
 from nfopt.plan.leaves import Leaf, jit_for_twins
 from nfopt.plan.overrides import Changes
@@ -74,7 +74,7 @@ def _update_one(
 ) -> tuple[Array, ParamState, Numbers]:
     """The new parameter and state, and what an observer finds in the update."""
     grad, direction, scale = detach_unless(gate, (grad, direction, leaf.scale))
-    leaf = dataclasses.replace(leaf, scale=scale)
+    leaf, hypers = dataclasses.replace(leaf, scale=scale), scale_each(hypers, leaf.factors)
     run = functools.partial(
         update_leaf, leaf, hypers, param, grad=grad, gate=gate, direction=direction
     )

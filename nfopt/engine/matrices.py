@@ -25,7 +25,7 @@ from nfopt.backend.branches import Gate, detach_unless
 from nfopt.backend.placement import constrain, count_devices, fetch_after, map_over_devices
 from nfopt.engine.leaf import check_result, prepare
 from nfopt.engine.placement import Placement
-from nfopt.hypers import Hypers
+from nfopt.hypers import Hypers, scale_each
 from nfopt.plan.group import Group, in_group
 from nfopt.plan.layers import Layers
 from nfopt.plan.leaves import Leaf, jit_for_twins
@@ -102,7 +102,7 @@ def find_directions(
     on_matrices = jit_for_twins(functools.partial(_on_matrices, hypers, placement.pmap_axis))
 
     found, leaves = {}, {path: plan.leaves[path].on(data.slices.get(path)) for path in members}
-    for stacked in _stacks(data.params, members, devices):
+    for stacked in _stacks(plan, data.params, members, devices):
         arguments, buffers = {}, {}
         with in_group(group, first := stacked[0]):
             for path in stacked:
@@ -129,7 +129,7 @@ def _member(plan: Plan, placement: Placement, path: str, layout: Layout, data: S
 
 
 def _stacks(
-    params: Mapping[str, Array], members: Mapping[str, _Member], devices: int
+    plan: Plan, params: Mapping[str, Array], members: Mapping[str, _Member], devices: int
 ) -> Iterator[list[str]]:
     """The parameters that are stacked together: as few as give each device an equal share."""
     waiting: dict[Hashable, dict[str, int]] = collections.defaultdict(dict)
@@ -137,7 +137,13 @@ def _stacks(
         param = params[path]
         count = math.prod(layout.lengths("s", param.shape))
         split = layout.flat_spec(spec or jax.P())
-        kind = (layout.layer_shape(param.shape), maths_dtype(param), split, count % devices == 0)
+        kind: Any = (
+            layout.layer_shape(param.shape),
+            maths_dtype(param),
+            split,
+            count % devices == 0,
+        )
+        kind += tuple(plan.leaves[path].factors.items())
         waiting[kind][path] = count
         if sum(waiting[kind].values()) % devices == 0:
             yield list(waiting.pop(kind))
@@ -158,7 +164,7 @@ def _before(
     state, rows = prepare(leaf, param, state, t, gate), Rows(param.shape, None, gate)
     _, buffers = leaf.store.load(param, state, rows, lambda _, buffers: buffers)
     buffers = leaf.rule_buffers(buffers)
-    rule = leaf.group.make_rule(hypers, dtype, leaf.spread(leaf.scale))
+    rule = leaf.group.make_rule(scale_each(hypers, leaf.factors), dtype, leaf.spread(leaf.scale))
     x, done = rule.elementwise_part(detach_unless(gate, grad.astype(dtype)), dict(buffers))
     # Otherwise XLA might move the inputs of that part, and then move its buffers back.
     x = constrain(x, member.input_spec, param)
@@ -172,7 +178,7 @@ def _before(
 def _on_matrices(
     hypers: Hypers, pmap_axis: Hashable, leaf: Leaf, member: _Member, stack: _Arguments
 ) -> Result:
-    group, layers = leaf.group, leaf.layers
+    group, layers, hypers = leaf.group, leaf.layers, scale_each(hypers, leaf.factors)
     by_layer = Layout("s" * len(member.layout.axes("s")) + "io", is_matrix=True)
 
     def flat(spec: PartitionSpec | None, is_like_param: Any = True) -> PartitionSpec | None:

@@ -19,13 +19,14 @@ from nfopt.engine.fresh import make_states
 from nfopt.engine.packing import States
 from nfopt.engine.state_shardings import param_shardings
 from nfopt.errors import NfoptError, brief, located, printable, suggest
-from nfopt.hypers import declared, scale_rate
+from nfopt.hypers import declared, scale_each, scale_rate
 from nfopt.optimizers import adopting
 from nfopt.optimizers.holder import Holder, checked_states, engine_of
 from nfopt.plan.build import build_plan
 from nfopt.plan.containers import opened, plain_argument, plain_settings
 from nfopt.plan.export import write_config
 from nfopt.plan.idle import idle_settings
+from nfopt.plan.model import Model
 from nfopt.plan.params import Groups, read_params
 from nfopt.rules.base import Rule
 from nfopt.wrappers.data import OBSERVED
@@ -47,6 +48,8 @@ class Optimizer(Holder):
         layouts: What the parameters' axes mean, by glob, as in `{"layers/*": "si*o"}`: `s` indexes
             separate layers, `i` inputs and `o` outputs. The first glob that fits wins. They
             overrule the `Model`.
+        tuned_on: The `Model` of a smaller version, for which the hyperparameters are meant. Each
+            parameter's rate, eps and decay are then scaled to its width, by its rule's law.
     """
 
     _rule: ClassVar[type[Rule] | None] = None
@@ -61,6 +64,7 @@ class Optimizer(Holder):
         lr_scales: Mapping[str, Any] | None = None,
         replicated: bool | None = None,
         layouts: Mapping[str, str | None] | None = None,
+        tuned_on: Model | None = None,
     ) -> None:
         top = plain_settings(dict(opened(defaults) or {}))
         if rule := self.__nfopt_rule__(self, top):
@@ -69,7 +73,7 @@ class Optimizer(Holder):
             top["opt"] = rule
         tree, specs = read_params(params, groups, replicated)
         tree = nfnets_dtypes.promoted_tree(tree) if self._nfopt_promotes else tree
-        plan = build_plan(tree, top, specs, plain_argument(lr_scales), plain_argument(layouts))
+        plan = build_plan(tree, top, specs, *map(plain_argument, (lr_scales, layouts, tuned_on)))
         layout_checks.check(plan)
         if self._nfopt_promotes:
             nfnets_dtypes.refuse_rounding(plan)
@@ -265,12 +269,13 @@ class Optimizer(Holder):
         return values[name]
 
     def get_opt_params(self, path: str, itr: Any) -> dict[str, Any]:
-        """The hyperparameters of the parameter at `path`, at step `itr`, after `lr_scales`."""
+        """The hyperparameters of the parameter at `path`, at step `itr`, with all its factors."""
         path = self._plan.find(path)
         group = self._plan.group_of[path]
         if group.rule is None:
             return {}
         values = group.values(engine_of(self).arguments(itr, None).itr, {})
+        values = scale_each(values, self._plan.factors.get(path, {}))
         return scale_rate(values, self._plan.scales.get(path))
 
     @property

@@ -6,6 +6,7 @@ from jax.typing import ArrayLike
 
 from nfopt.optimizers.base import Optimizer
 from nfopt.optimizers.wrapped import Wrapped
+from nfopt.plan.model import Model
 
 _Number: TypeAlias = ArrayLike | Callable[[Any], ArrayLike]
 
@@ -27,6 +28,7 @@ class _Options(TypedDict, total=False):
     lr_scales: Mapping[str, Any] | None
     replicated: bool | None
     layouts: Mapping[str, str | None] | None
+    tuned_on: Model | None
 
 class SGD(_Builtin):
     """Stochastic gradient descent, with heavy-ball or Nesterov momentum."""

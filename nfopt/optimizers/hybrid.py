@@ -5,6 +5,7 @@ from typing import Any
 
 from nfopt.arrays.trees import PyTree
 from nfopt.optimizers.base import Optimizer
+from nfopt.plan.model import Model
 from nfopt.plan.params import Groups
 
 
@@ -21,7 +22,7 @@ class Hybrid(Optimizer):
 
     Args:
         param_groups: Groups that each have a `"params"` subtree; or all the params, with `groups`.
-        groups, lr_scales, replicated, layouts: As for `Optimizer`.
+        groups, lr_scales, replicated, layouts, tuned_on: As for `Optimizer`.
     """
 
     def __init__(
@@ -32,7 +33,7 @@ class Hybrid(Optimizer):
         lr_scales: Mapping[str, Any] | None = None,
         replicated: bool | None = None,
         layouts: Mapping[str, str | None] | None = None,
+        tuned_on: Model | None = None,
     ) -> None:
-        super().__init__(
-            param_groups, groups=groups, lr_scales=lr_scales, replicated=replicated, layouts=layouts
-        )
+        by_path: Any = {"lr_scales": lr_scales, "layouts": layouts, "tuned_on": tuned_on}
+        super().__init__(param_groups, groups=groups, replicated=replicated, **by_path)

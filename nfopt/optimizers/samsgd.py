@@ -6,6 +6,7 @@ from typing import Any
 from nfopt.arrays.trees import PyTree
 from nfopt.optimizers.classes import SAM, SGD
 from nfopt.plan.containers import plain_argument, plain_groups
+from nfopt.plan.model import Model
 from nfopt.plan.params import Groups, group_name, is_group_list
 
 
@@ -29,6 +30,7 @@ class SAMSGD(SAM):
         lr_scales: Mapping[str, Any] | None = None,
         replicated: bool | None = None,
         layouts: Mapping[str, str | None] | None = None,
+        tuned_on: Model | None = None,
         cautious: bool | None = None,
         cautious_decay: bool | None = None,
         hyperball: bool | None = None,
@@ -52,6 +54,7 @@ class SAMSGD(SAM):
         storage = {"sketch": sketch, "state_dtype": state_dtype, "rounding": rounding}
         storage.update(cautious=cautious, cautious_decay=cautious_decay, hyperball=hyperball)
         storage.update(weight_decay_rate=weight_decay_rate, project=project)
+        storage.update(tuned_on=tuned_on)
         options = {name: value for name, value in storage.items() if value is not None}
         options.update(groups=groups, lr_scales=lr_scales, replicated=replicated, layouts=layouts)
         sgd = SGD(params, lr, weight_decay, _or_off(momentum), dampening, nesterov, **options)

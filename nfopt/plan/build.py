@@ -22,7 +22,7 @@ from nfopt.storage.sketch import Sketch
 from nfopt.wrappers.base import WRAPPERS, Wrapper
 
 GROUP_KEYS = ("name", "opt", "frozen", *SELECTORS)
-TOP_KEYS = ("opt", "groups", "lr_scales", "layouts")
+TOP_KEYS = ("opt", "groups", "lr_scales", "layouts", "tuned_on")
 # A config needs these for its structure. A rule's field shadows any other key of its name.
 RESERVED_KEYS = (
     "opt",
@@ -44,6 +44,7 @@ def build_plan(
     specs: Sequence[Mapping[str, Any]],
     lr_scales: Any,
     given_layouts: Any,
+    tuned_on: Any,
 ) -> Plan:
     """The plan for a top level (`opt` and hyperparameters) and groups, in order."""
     top = dict(top)
@@ -89,7 +90,8 @@ def build_plan(
         factors = by_glob.checked_factors({} if lr_scales is None else lr_scales)
         scales = by_glob.scales_by_path(factors, tree, groups)
     patterns = by_glob.checked_layouts(given_layouts)
-    return Plan(tree, rule, top, tuple(groups), factors, scales, patterns, readings, tuple(specs))
+    by_path = factors, scales, patterns, readings
+    return Plan(tree, rule, top, tuple(groups), *by_path, tuple(specs), tuned_on)
 
 
 def with_top(plan: Plan, name: str, value: Any) -> Plan:

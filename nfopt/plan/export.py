@@ -32,6 +32,8 @@ def write_config(plan: Plan) -> dict[str, Any]:
         config["groups"] = groups
     if plan.lr_scales:
         config["lr_scales"] = as_data(plan.lr_scales)
+    if plan.factors:
+        config["tuned_on"] = {exact_glob(path): dict(x) for path, x in plan.factors.items()}
     if layouts := {**plan.layout_globs, **_found_layouts(plan)}:
         config["layouts"] = layouts
     keys = [wrapper.cls.key for wrapper in plan.wrappers]

@@ -24,7 +24,8 @@ DEFAULT = "default"  # the name of the group that the top level makes
 # Inherited like hyperparameters, but unknown to the rule.
 STORAGE_KEYS = ("sketch", "state_dtype", "rounding")
 ENGINE_KEYS = (*STORAGE_KEYS, *MODIFIER_KEYS)
-OPTIONS = ("groups", "lr_scales", "replicated", "layouts")  # the keywords of every optimizer class
+# The keywords of every optimizer class.
+OPTIONS = ("groups", "lr_scales", "replicated", "layouts", "tuned_on")
 
 
 @dataclass(frozen=True, eq=False)

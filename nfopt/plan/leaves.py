@@ -45,6 +45,7 @@ class Leaf:
         init_buffers: From the weights to the rule's first buffers, on the stored axes.
         starts_from_weights: Whether those depend on the values of the weights.
         declared_axes: For the buffers whose axes the rule or the layout tells, the parameter's.
+        factors: On its hyperparameters, from `tuned_on`.
         scale: The factor on the rate from `lr_scales`: `None`, a number, or one for each layer.
         seed: For stochastic rounding.
         slices: If it is given one slice of each array, which that is.
@@ -57,6 +58,7 @@ class Leaf:
     init_buffers: Callable[[Array], Buffers]
     starts_from_weights: bool
     declared_axes: Mapping[str, PyTree]
+    factors: Mapping[str, float] = dataclasses.field(default_factory=dict)
     scale: Any = None
     seed: Any = None
     slices: Slices | None = None
@@ -134,17 +136,21 @@ def jit_for_twins(function: Callable[..., T]) -> Callable[..., T]:
 
 
 def resolve(
-    group: Group, params: Mapping[str, jax.ShapeDtypeStruct], scales: Mapping[str, Any]
+    group: Group,
+    params: Mapping[str, jax.ShapeDtypeStruct],
+    scales: Mapping[str, Any],
+    factors: Mapping[str, Mapping[str, float]],
 ) -> dict[str, Leaf]:
     """The leaves of a trained group, by path."""
     twins: dict[Any, Leaf] = {}
     leaves = {}
     for path in group.paths:
         alike = params[path], group.layouts.get(path), group.readings[path].is_vector
-        kind = path if group.cls.reads_path else alike
+        own = factors.get(path, {})
+        kind = path if group.cls.reads_path else (*alike, *own.items())
         if kind not in twins:
             with in_group(group, path):
-                twins[kind] = _resolve(group, path, params[path])
+                twins[kind] = dataclasses.replace(_resolve(group, path, params[path]), factors=own)
         leaves[path] = dataclasses.replace(twins[kind], scale=scales.get(path), seed=seed_of(path))
     return leaves
 

@@ -9,13 +9,14 @@ from typing import Any
 import jax
 
 from nfopt.arrays.trees import Flat
-from nfopt.errors import NfoptError, nearest
+from nfopt.errors import NfoptError, located, nearest
 from nfopt.hypers import Hypers, declared, is_schedule
 from nfopt.modifiers.settings import DECAY_RATE, SHARE
 from nfopt.plan.group import Group, WrapperSpec
 from nfopt.plan.leaves import Leaf, resolve
 from nfopt.plan.params import ParamTree, select
 from nfopt.plan.readings import Reading
+from nfopt.plan.widths import Factors, factors_by_path
 from nfopt.rules.base import Rule
 from nfopt.wrappers.base import Wrapper
 from nfopt.wrappers.data import Observed, Observer
@@ -34,6 +35,7 @@ class Plan:
     layout_globs: Mapping[str, str | None]  # `layouts` as it was given
     readings: Mapping[str, Reading]  # by path
     specs: tuple[Mapping[str, Any], ...]  # the groups as they were given
+    tuned_on: Any = None  # as it was given
     wrappers: tuple[WrapperSpec, ...] = ()  # outermost first
 
     @functools.cached_property
@@ -65,9 +67,15 @@ class Plan:
         }
 
     @functools.cached_property
+    def factors(self) -> dict[str, Factors]:
+        """By path, those that `tuned_on` puts on its hyperparameters."""
+        with located("tuned_on", "tuned_on"):
+            return factors_by_path(self.tuned_on, self.tree, self.groups)
+
+    @functools.cached_property
     def leaves(self) -> dict[str, Leaf]:
         """By path, those of the trained parameters."""
-        found = [resolve(group, self.trained, self.scales) for group in self.active]
+        found = [resolve(group, self.trained, self.scales, self.factors) for group in self.active]
         by_path = {path: leaf for leaves in found for path, leaf in leaves.items()}
         return {path: by_path[path] for path in self.trained}
 

@@ -8,7 +8,18 @@ from nfopt.arrays.dtypes import inverse_root, root
 from nfopt.arrays.layouts import Layout, Shape
 from nfopt.arrays.shardings import Axes
 from nfopt.hypers import Scalar, hyper
-from nfopt.rules.base import Buffers, Result, Rule, capped, descend, largest, squared
+from nfopt.rules.base import (
+    Buffers,
+    Growth,
+    Law,
+    Result,
+    Rule,
+    adaptive_law,
+    capped,
+    descend,
+    largest,
+    squared,
+)
 from nfopt.rules.registry import register
 
 
@@ -106,6 +117,13 @@ class Adafactor(Rule):
             size = math.prod(factors, start=jnp.minimum(jnp.abs(grad), largest(grad)))
             u = u / jnp.maximum(1, _rms(size) / self.clipping_threshold)
         return u * jnp.maximum(_rms(param), 1e-3) if self.multiply_by_parameter_scale else u, new
+
+    def width_law(self, growth: Growth) -> Law:
+        law = adaptive_law(growth, has_l2=False, eps=2)
+        if self.multiply_by_parameter_scale:
+            # The weights start at 1 / sqrt(inputs), and a head's at 1 / inputs.
+            law["lr"] *= growth.inputs ** (1 if growth.role == "head" else 0.5)
+        return law
 
     def decay_share(self, buffers: Buffers, t: Array) -> Scalar | None:
         return self.weight_decay_rate

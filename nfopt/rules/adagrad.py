@@ -3,7 +3,18 @@ from jax import Array
 
 from nfopt.arrays.dtypes import root
 from nfopt.hypers import Scalar, hyper
-from nfopt.rules.base import Buffers, Result, Rule, capped, decayed, decayed_again, squared
+from nfopt.rules.base import (
+    Buffers,
+    Growth,
+    Law,
+    Result,
+    Rule,
+    adaptive_law,
+    capped,
+    decayed,
+    decayed_again,
+    squared,
+)
 from nfopt.rules.registry import register
 
 
@@ -41,6 +52,9 @@ class Adagrad(Rule):
     non_negative = ("sum_sq",)
     elementwise = rowwise = couples_decay = True
     init_only = ("initial_accumulator",)
+
+    def width_law(self, growth: Growth) -> Law:
+        return None if self.initial_accumulator else adaptive_law(growth, has_l2=True, eps=1)
 
     def init(self, param: Array) -> Buffers:
         return {"sum_sq": jnp.full_like(param, self.initial_accumulator)}

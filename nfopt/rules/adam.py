@@ -6,8 +6,11 @@ from nfopt.errors import NfoptError
 from nfopt.hypers import Scalar, hyper
 from nfopt.rules.base import (
     Buffers,
+    Growth,
+    Law,
     Result,
     Rule,
+    adaptive_law,
     bias_correction,
     capped,
     corrected,
@@ -101,6 +104,9 @@ class Adam(Rule):
 
     def decay_share(self, buffers: Buffers, t: Array) -> Scalar | None:
         return super().decay_share(buffers, t) if self.use_adamw else None
+
+    def width_law(self, growth: Growth) -> Law:
+        return adaptive_law(growth, not self.use_adamw, eps=1, eps_root=2)
 
     def bound(self, buffers: Buffers) -> Buffers:
         if self.beta1 is None or self.beta2 is None:

@@ -2,7 +2,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from nfopt.hypers import Scalar, hyper
-from nfopt.rules.base import Buffers, Result, Rule, corrected, decayed
+from nfopt.rules.base import Buffers, Growth, Law, Result, Rule, adaptive_law, corrected, decayed
 from nfopt.rules.registry import register
 
 
@@ -41,6 +41,9 @@ class Adamax(Rule):
 
     non_negative = ("exp_inf",)
     elementwise = couples_decay = True
+
+    def width_law(self, growth: Growth) -> Law:
+        return adaptive_law(growth, has_l2=True, eps=1)
 
     def init(self, param: Array) -> Buffers:
         return {"exp_avg": jnp.zeros_like(param), "exp_inf": jnp.zeros_like(param)}

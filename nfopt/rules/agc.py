@@ -8,7 +8,7 @@ from nfopt.arrays.layouts import Layout, Shape, is_vector
 from nfopt.backend import norms
 from nfopt.errors import NfoptError
 from nfopt.hypers import Scalar, hyper
-from nfopt.rules.base import Buffers, Result
+from nfopt.rules.base import Buffers, Growth, Law, Result
 from nfopt.rules.registry import register
 from nfopt.rules.sgd import SGD
 
@@ -67,6 +67,9 @@ class SGD_AGC(SGD):
             length, limit = self._length(grad), self._limit(param)
             grad = grad * jnp.where(length > limit, limit / jnp.maximum(length, 1e-6), 1)
         return super().direction(param, grad, buffers, t)
+
+    def width_law(self, growth: Growth) -> Law:
+        return super().width_law(growth) if self.clipping is None else None
 
     def unit_flags(self, param: Array, grad: Array) -> dict[str, Array]:
         if self.clipping is None:

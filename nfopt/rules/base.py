@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Collection, Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -16,6 +16,24 @@ from nfopt.hypers import Hypers, Scalar
 Buffers = dict[str, Array]
 Result = tuple[Array, Buffers]
 GroupState = dict[str, Buffers]  # by path, and under RESERVED what belongs to no one parameter
+Law = Mapping[str, float] | None  # factors by hyperparameter, or None if there is no law
+
+
+class Growth(NamedTuple):
+    """A layer's (inputs, outputs) where it was tuned, and here. A vector or table has one input."""
+
+    small: tuple[int, int]
+    large: tuple[int, int]
+    role: str
+
+    @property
+    def inputs(self) -> float:
+        """How many times as many it has."""
+        return self.large[0] / self.small[0]
+
+    @property
+    def outputs(self) -> float:
+        return self.large[1] / self.small[1]
 
 
 class Rule(abc.ABC):  # noqa: B024
@@ -111,6 +129,13 @@ class Rule(abc.ABC):  # noqa: B024
         decay = None if self.couples_decay else getattr(self, self.decay_name, None)
         return None if decay is None else self.lr * decay
 
+    def width_law(self, growth: Growth) -> Law:
+        """For `tuned_on`: the factors with which a step moves a wider layer's outputs as far.
+
+        Without one for `weight_decay`, that gets the inverse of the rate's.
+        """
+        return None
+
     def default_layout(self, shape: Shape) -> Layout | None:
         """How it reads an array that has no layout. With `None`, it sees that as it is stored."""
         return Layout.of_matrices(shape) if is_for_matrices(type(self)) else None
@@ -169,6 +194,20 @@ class GroupRule(Rule):
 
     def update(self, param: Array, grad: Array, buffers: Buffers, t: Array) -> Result:
         return param + grad, buffers
+
+
+def adaptive_law(growth: Growth, has_l2: bool, **powers: int) -> dict[str, float]:
+    """That of a rule whose step has the same size in every element, whatever the gradient's.
+
+    A gradient's elements shrink as 1 / outputs. `powers` has the power of the gradient beside
+    which each eps stands. An L2 penalty is divided by the gradient's size too.
+
+    Yang et al., "Tensor Programs V", 2022. Everett et al., "Scaling Exponents Across
+    Parameterizations and Optimizers", ICML 2024.
+    """
+    law = {name: growth.outputs**-power for name, power in powers.items()}
+    decay = {"weight_decay": growth.inputs / growth.outputs} if has_l2 else {}
+    return {"lr": 1 / growth.inputs, **law, **decay}
 
 
 def decayed(grad: Array, param: Array, weight_decay: Scalar | None) -> Array:

@@ -2,7 +2,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from nfopt.hypers import Scalar, hyper
-from nfopt.rules.base import Buffers, Result, Rule
+from nfopt.rules.base import Buffers, Growth, Law, Result, Rule, adaptive_law
 from nfopt.rules.registry import register
 
 
@@ -37,6 +37,9 @@ class Lion(Rule):
     weight_decay: Scalar | None = hyper(1e-3, "[0, inf)")
 
     elementwise = rowwise = True
+
+    def width_law(self, growth: Growth) -> Law:
+        return adaptive_law(growth, has_l2=False)
 
     def init(self, param: Array) -> Buffers:
         return {"exp_avg": jnp.zeros_like(param)}

@@ -8,7 +8,7 @@ from nfopt.arrays.layouts import Layout, Shape, is_vector
 from nfopt.backend.norms import norm
 from nfopt.errors import NfoptError
 from nfopt.hypers import Scalar, hyper
-from nfopt.rules.base import Buffers, Result, Rule
+from nfopt.rules.base import Buffers, Growth, Law, Result, Rule
 from nfopt.rules.registry import register
 
 # For each step, (a, b, c) of a x + b x^3 + c x^5. The last serves for all further steps.
@@ -45,7 +45,8 @@ class Muon(Rule):
     `Model`, so is a table or a head that no group names by its path or role.
 
     Jordan et al., "Muon: An optimizer for hidden layers in neural networks", 2024. Liu et al.,
-    "Muon is Scalable for LLM Training", 2025. PyTorch iterates in bfloat16, and this in float32.
+    "Muon is Scalable for LLM Training", 2025. PyTorch iterates in bfloat16. Here the arrays are
+    float32, and their products have the platform's default precision.
 
     Examples:
         >>> import nfopt, jax.numpy as jnp
@@ -108,6 +109,12 @@ class Muon(Rule):
 
     def matrix_part(self, x: Array, buffers: Buffers, t: Array) -> Result:
         return self._factor(*x.shape) * self._orthogonalized(x), {}
+
+    def width_law(self, growth: Growth) -> Law:
+        """Qiu et al., arXiv 2512.05620: lr * s goes as sqrt(outputs / inputs)."""
+        aspect = (growth.outputs / growth.inputs) ** 0.5
+        own = self._factor(*growth.large) / self._factor(*growth.small)
+        return {"lr": aspect / own, "eps": 1 / aspect}
 
     def _orthogonalized(self, x: Array) -> Array:
         return orthogonalize(x, self.ns_steps, self.eps, self.coefficients)

@@ -2,7 +2,18 @@ import jax.numpy as jnp
 from jax import Array
 
 from nfopt.hypers import Scalar, hyper
-from nfopt.rules.base import Buffers, Result, Rule, capped, decayed, decayed_again, squared
+from nfopt.rules.base import (
+    Buffers,
+    Growth,
+    Law,
+    Result,
+    Rule,
+    adaptive_law,
+    capped,
+    decayed,
+    decayed_again,
+    squared,
+)
 from nfopt.rules.registry import register
 
 
@@ -42,6 +53,9 @@ class RMSProp(Rule):
 
     non_negative = ("rms",)
     elementwise = rowwise = couples_decay = True
+
+    def width_law(self, growth: Growth) -> Law:
+        return adaptive_law(growth, has_l2=True, eps=2)
 
     def init(self, param: Array) -> Buffers:
         if self.momentum is None:

@@ -3,7 +3,18 @@ from jax import Array
 
 from nfopt.arrays.dtypes import root
 from nfopt.hypers import Scalar, hyper
-from nfopt.rules.base import Buffers, Result, Rule, capped, corrected, decayed, squared
+from nfopt.rules.base import (
+    Buffers,
+    Growth,
+    Law,
+    Result,
+    Rule,
+    adaptive_law,
+    capped,
+    corrected,
+    decayed,
+    squared,
+)
 from nfopt.rules.registry import register
 
 
@@ -54,6 +65,9 @@ class ScheduleFreeAdamW(Rule):
     non_negative = ("exp_avg_sq",)
     full_precision = ("average_offset", "lr_max", "weight_sum")
     eval_offset = "average_offset"
+
+    def width_law(self, growth: Growth) -> Law:
+        return adaptive_law(growth, has_l2=False, eps=1)
 
     def init(self, param: Array) -> Buffers:
         whole = {name: jnp.zeros_like(param) for name in ("average_offset", "exp_avg_sq")}

@@ -2,7 +2,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from nfopt.hypers import Scalar, hyper
-from nfopt.rules.base import Buffers, Result, Rule, decayed
+from nfopt.rules.base import Buffers, Growth, Law, Result, Rule, decayed
 from nfopt.rules.registry import register
 
 
@@ -42,6 +42,9 @@ class SGD(Rule):
 
     elementwise = rowwise = couples_decay = True
     needs = dict.fromkeys(("dampening", "nesterov"), "momentum")
+
+    def width_law(self, growth: Growth) -> Law:
+        return {"lr": growth.outputs / growth.inputs}
 
     def init(self, param: Array) -> Buffers:
         return {} if self.momentum is None else {"momentum": jnp.zeros_like(param)}

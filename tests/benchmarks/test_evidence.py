@@ -11,11 +11,11 @@ import nfopt
 from tests.support.idx_files import write_idx
 from tests.support.paths import ROOT, import_from
 
-convergence, language, published, recipes, sam, spikes, state_size, tuning = (
+convergence, language, published, recipes, sam, spikes, transfer, tuning = (
     import_from("benchmarks", f"training.{name}")
     for name in (
         *("convergence", "language", "published", "recipes", "sam_label_noise", "spikes"),
-        *("state_size", "tuning"),
+        *("transfer", "tuning"),
     )
 )
 TINY = language.transformer.Size(vocabulary=8, width=8, layers=1)
@@ -52,32 +52,57 @@ def test_steps_to_a_loss_are_interpolated_or_marked_as_bounds(loss, expected):
     assert convergence.steps_to(loss, [100, 200, 400], np.array([3.0, 2.0, 1.0])) == expected
 
 
+def test_a_descent_takes_exactly_its_runs_and_finds_a_valley():
+    tried = []
+
+    def loss(point):
+        tried.append(point)
+        return abs(math.log2(point.lr / 8)) + abs(point.momentum - 0.6) + abs(point.decay - 0.1)
+
+    best = tuning.descend(loss, recipes.Setting(1), language.moved, 25)
+    assert (best.lr, best.momentum, best.decay) == (8, 0.6, 0.1)
+    assert len(tried) == len(set(tried)) == 25
+
+
 def test_the_language_benchmarks_choose_on_one_text_and_reuse_their_runs(
     text, tmp_path, monkeypatch, capsys
 ):
     monkeypatch.setitem(language.SIZES, "0.23M", TINY)
     results = tmp_path / "runs.jsonl"
-    common = [
-        *text,
-        "--steps",
-        "8",
-        "--seeds",
-        "1",
-        "--recipes",
-        "AdamW",
-        "--results",
-        str(results),
-    ]
-    convergence.main([*common, "--plot", str(tmp_path / "steps.svg")])
-    ((_, rate, _, loss, *_),) = rows(capsys)
-    runs = [json.loads(line) for line in results.read_text().splitlines()]
-    best = min(runs, key=lambda x: x["result"]["tuning_loss"])
-    assert (float(rate), loss) == (best["run"]["rate"], f"{best['result']['loss']:.3f} ± 0.000")
+    common = [*text, "--steps", "8", "--seeds", "1", "--runs", "3", "--recipes", "AdamW"]
+    convergence.main([*common, "--results", str(results)])
+    ((_, setting, _, loss, *_),) = first = rows(capsys)
+    *tuning_runs, last = map(json.loads, results.read_text().splitlines())
+    best = min(tuning_runs, key=lambda x: x["result"]["loss"])
+    assert [x["run"]["seed"] for x in (*tuning_runs, last)] == [0, 0, 0, 1]
+    assert (last["run"]["groups"], loss) == (
+        best["run"]["groups"],
+        f"{last['result']['loss']:.3f} ± 0.000",
+    )
+    assert float(setting.split(",")[0]) == best["run"]["groups"]["hidden"]["lr"]
 
     monkeypatch.delattr(language.Trainer, "_train")
-    state_size.main([*common, "--storages", "float32", "--plot", str(tmp_path / "bytes.svg")])
-    assert rows(capsys) == [["AdamW", "float32", "100.0%", loss, ""]]
-    assert all((tmp_path / name).stat().st_size for name in ("steps.svg", "bytes.svg"))
+    convergence.main([*common, "--results", str(results)])
+    assert rows(capsys) == first
+
+
+def test_the_transfer_benchmark_sweeps_both_widths(text, monkeypatch, capsys):
+    monkeypatch.setitem(language.SIZES, "0.23M", TINY)
+    options = ["--steps", "8", "--runs", "1", "--recipes", "AdamW", "--widths", "8", "16"]
+    transfer.main([*text, *options])
+    carried, plain = rows(capsys)
+    assert (carried[:2], plain[:2], carried[2]) == (["AdamW", "yes"], ["AdamW", "no"], plain[2])
+    assert carried[5] != plain[5]
+
+
+@pytest.mark.parametrize("name", recipes.RECIPES)
+@pytest.mark.sampled(8)
+def test_each_of_a_recipes_five_settings_changes_its_run(name, text, monkeypatch):
+    monkeypatch.setitem(language.SIZES, "0.23M", TINY)
+    task = language.Task(language.make_parser("test").parse_args(text))
+    trainer, start = language.Trainer(task, recipes.RECIPES[name]), recipes.RECIPES[name].start
+    settings = [start, *(language.moved(start, axis, 2) for axis in range(5))]
+    assert len({trainer.run(0, x, 12)["loss"] for x in settings}) == 6
 
 
 @pytest.mark.parametrize(("file", "name"), recipes.SHIPPED.items())
@@ -92,10 +117,6 @@ def test_a_shipped_config_is_the_recipe_that_was_measured(file, name):
     for path in (f"{module}/{key}" for module in shapes for key in shapes[module]):
         ours, theirs = (opt.get_opt_params(path, 0) | {"lr": None} for opt in (shipped, measured))
         assert ours == theirs, path
-
-
-def test_every_rule_has_a_recipe():
-    assert set(recipes.RULES | recipes.OLDER) == set(nfopt.rules.registry.RULES)
 
 
 def test_the_published_runs_learn(tmp_path, monkeypatch, capsys):

@@ -28,6 +28,7 @@ KEYWORDS = {
     "project": "Mapping[str, float] | str | Callable[[Any], Any]",
     "groups": "Sequence[Mapping[str, Any]] | Mapping[str, Mapping[str, Any]]",
     "lr_scales": "Mapping[str, Any]",
+    "tuned_on": "Model",
     "replicated": "bool",
     "layouts": "Mapping[str, str | None]",
 }
@@ -43,6 +44,7 @@ from jax.typing import ArrayLike
 
 from nfopt.optimizers.base import Optimizer
 from nfopt.optimizers.wrapped import Wrapped
+from nfopt.plan.model import Model
 
 _Number: TypeAlias = ArrayLike | Callable[[Any], ArrayLike]
 
