@@ -34,9 +34,11 @@ def all_first(arrays: T) -> T:
 
 
 def one_after(results: PyTree) -> jax.Array:
-    """The number 1, which XLA takes to depend on the single floats among these results."""
-    numbers = [x for x in jax.tree.leaves(results) if is_trainable(x) and not x.ndim]
-    return jnp.where(sum(jnp.asarray(x, float) for x in numbers) > jnp.inf, 0.0, jnp.ones(()))
+    """The number 1, which XLA takes to depend on the floats among these results."""
+    floats = filter(is_trainable, jax.tree.leaves(results))
+    return jnp.where(
+        sum(jnp.sum(jnp.asarray(x, float)) for x in floats) > jnp.inf, 0.0, jnp.ones(())
+    )
 
 
 def one_after_on_cpu(results: PyTree) -> jax.Array:

@@ -21,8 +21,10 @@ from nfopt.engine.packing import States
 from nfopt.engine.sliced_groups import SlicedGroup
 from nfopt.engine.stack import Job
 from nfopt.engine.state_spec import StateSpec
+from nfopt.errors import NfoptError
 from nfopt.jaxprs.backward import Backward
 from nfopt.jaxprs.takers import ByPath, Parts, Report, Taker
+from nfopt.jaxprs.walk import source_of
 from nfopt.plan.plan import Plan
 from nfopt.wrappers.data import GRAD_NORM, OBSERVED, Numbers, StepData
 from nfopt.wrappers.norms import scaled
@@ -30,6 +32,13 @@ from nfopt.wrappers.norms import scaled
 
 def find_squares(plan: Plan, backward: Backward, one: jax.Array) -> norms.Squares:
     """The gradients' sums of squares, from a pass that keeps nothing else."""
+    if node := backward.find_write():
+        raise NfoptError(
+            f"The backward pass changes a jax.Ref, at {source_of(node.equation)}. For the norm of "
+            "the gradients, update_in_backward would run it twice. Drop one of the two."
+        )
+    if not plan.trained:
+        return plan.observer.find_squares({}) if plan.observer else norms.squares({})
     reports = backward(_Squarer(plan), dict.fromkeys(plan.trained), one)[1]
     sums = {p: _joined(plan, p, x.parts[p], x.found[p]) for x in reports for p in x.found}
     join = plan.observer.column if plan.observer else lambda x: jnp.stack(list(x.values()))
@@ -75,6 +84,8 @@ def _sweep(
     spec: StateSpec, job: Job, backward: Backward, one: jax.Array, data: StepData
 ) -> StepData:
     """The innermost stage."""
+    if not data.params:
+        return stack.on_groups(job)(data)
     held = {path: (x, data.param_states[path]) for path, x in data.params.items()}
     held, reports = backward(_Updater(spec, job, data), held, one)
     shared = {name: x for report in reports for name, x in report.found[0].items()}

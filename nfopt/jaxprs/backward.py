@@ -64,6 +64,13 @@ class Backward:
         self._whole = {p: x for p, x in self.gradients.items() if p not in self.stacks}
         self.live = self._find_live()
 
+    def find_write(self) -> Node | None:
+        """A node of the backward pass that changes a `jax.Ref`."""
+        for node in (x for x in self.graph.with_effects if x not in self._forward):
+            if {"WriteEffect", "AccumEffect"} & {type(x).__name__ for x in node.equation.effects}:
+                return node
+        return None
+
     def forward(self) -> PyTree:
         """The other results. It is called once, and first."""
         self._done: set[Node] = set()

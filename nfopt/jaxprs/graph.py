@@ -73,7 +73,11 @@ class Graph(Walker[Value]):
     def visit(self, equation: Equation, inputs: list[Value], index: int) -> list[Value]:
         call = as_call(equation)
         if call and call.kind == "remat" and call.remat_options["prevent_cse"]:
-            inputs = self._add("optimization_barrier", equation, inputs, equation.invars).outputs
+            pairs = zip(inputs, equation.invars, strict=True)
+            arrays = {x: var for x, var in pairs if isinstance(var.aval, jax.core.ShapedArray)}
+            barrier = self._add("optimization_barrier", equation, list(arrays), arrays.values())
+            after = dict(zip(arrays, barrier.outputs, strict=True))
+            inputs = [after.get(x, x) for x in inputs]  # A ref stays as it is.
         if call and call.kind in self._opened:
             return self.run_body(call, 0, inputs)
         node = self._add(equation.primitive.name, equation, inputs, equation.outvars)

@@ -35,7 +35,7 @@ class Route:
     """The equations that make a cut and work on each of `count` slices alone.
 
     Attributes:
-        steps: For each cut that one of them makes, the cuts of its operands. Those come earlier.
+        steps: For each cut that one of them makes, the cuts of its operands.
         ends: The cuts that they start from.
     """
 
@@ -43,24 +43,22 @@ class Route:
         self.cut, self.count = cut, count
         self.steps: dict[Cut, list[Cut]] = {}
         self.ends: list[Cut] = []
-        self._follow(cut)
-
-    def _follow(self, cut: Cut) -> None:
-        if cut in self.steps or cut in self.ends:
-            return
-        operands = _operands(cut, self.count)
-        for operand in operands or ():
-            self._follow(operand)
-        if operands is None:
-            self.ends.append(cut)
-        else:
-            self.steps[cut] = operands
+        waiting, seen = [cut], set()
+        while waiting:
+            if (last := waiting.pop()) not in seen:
+                seen.add(last)
+                if (operands := _operands(last, count)) is None:
+                    self.ends.append(last)
+                else:
+                    self.steps[last] = operands
+                    waiting += operands
 
     def __call__(self, read: Callable[[Cut], Any]) -> Any:
         """The slice, from that of each end."""
         made = {cut: read(cut) for cut in self.ends}
-        for cut, operands in self.steps.items():
-            node: Any = cut.value.node
+        nodes: dict[Cut, Any] = {cut: cut.value.node for cut in self.steps}
+        for cut in sorted(nodes, key=lambda cut: nodes[cut].position):
+            node, operands = nodes[cut], self.steps[cut]
             inputs, shape = [made[x] for x in operands], Slice(0, self.count, cut.axis).shape_in
             name = _SHAPES.get(node.name)
             changes = {name: shape(node.equation.params[name])} if name else {}

@@ -39,7 +39,9 @@ def reads_of_stacks(graph: Graph, weights: Collection[Value]) -> dict[Node, dict
     for scan in (node for node in graph.nodes if node.name == "scan"):
         call: Any = as_call(scan.equation)
         count = scan.equation.params["length"]
-        for i in range(call.constants + call.carries, len(scan.inputs)) if count else ():
+        for i in (
+            range(call.constants + call.carries, len(scan.inputs)) if count and weights else ()
+        ):
             route = Route(Cut(scan.inputs[i], 0), count)
             if any(end.value in weights and end.axis is not None for end in route.ends):
                 found.setdefault(scan, {})[i] = route
@@ -72,6 +74,15 @@ def why_stored(
     if node.name == "scan" and source not in _stacked(node):
         return f"the loop at {line} adds it up, as it indexes the stack or encloses its scan"
     return f"it comes from the {node.name} at {line}, and not layer by layer from a scan"
+
+
+def scan_behind(graph: Graph, gradient: Value, later: Collection[Value]) -> Node | None:
+    """A backward scan with a stacked result that has the gradient's shape, and leads to it."""
+    for scan in (x for x in graph.nodes if x.name == "scan"):
+        alike = [x for x in _stacked(scan) if x.shape == gradient.shape and x in later]
+        if alike and gradient in graph.made_from(alike):
+            return scan
+    return None
 
 
 def _stacked(scan: Node) -> list[Value]:

@@ -1,8 +1,11 @@
 """What a backward pass hands its gradients to."""
 
 import abc
+import operator
 from collections.abc import Mapping
 from typing import Any, NamedTuple
+
+import jax
 
 from nfopt.arrays.slices import Slice
 from nfopt.arrays.trees import PyTree
@@ -48,4 +51,4 @@ class Adder(Taker):
     """Adds the gradients to what it holds."""
 
     def take(self, grads: ByPath, parts: Parts, slices: ByPath) -> tuple[ByPath, None]:
-        return {path: x + grads[path] for path, x in slices.items()}, None
+        return jax.tree.map(operator.add, slices, grads), None

@@ -25,7 +25,7 @@ class Uses:
 
     Attributes:
         stacked: The axes that are taken apart whole, by a scan or a batched product.
-        scanned: Those that a scan takes apart.
+        scanned: Those that a scan takes apart; or `None` if none takes an array made of it.
         picked: Those of which a part is, as by an index.
         summed, free: Those that a product sums over, and those that go on to its result.
         indexed: Those that a lookup indexes.
@@ -40,7 +40,7 @@ class Uses:
 
     shape: Shape
     stacked: set[int] = field(default_factory=set)
-    scanned: set[int] = field(default_factory=set)
+    scanned: set[int] | None = None
     picked: set[int] = field(default_factory=set)
     summed: set[int] = field(default_factory=set)
     free: set[int] = field(default_factory=set)
@@ -129,7 +129,8 @@ class _Reader(Flow[_Value]):
     def take_apart(self, value: _Value) -> _Value:
         self._note_taken_apart(value, value.dims[0])
         for weight in value.weights if value.kind is _Kind.FIXED else ():
-            self.uses[weight].scanned |= _own(weight, value.dims[0])
+            uses = self.uses[weight]
+            uses.scanned = (uses.scanned or set()) | _own(weight, value.dims[0])
         return value._replace(dims=value.dims[1:])
 
     def put_together(self, value: _Value) -> _Value:

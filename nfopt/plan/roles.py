@@ -18,13 +18,14 @@ class Verdict(NamedTuple):
         doubt: Why the layout is not known.
         guess: Then, what is known of its stack, with Haiku's order for the rest.
         looped: The axes whose layers the model takes in turn, by a scan or by their indices.
+            It is `None` if no loop takes the parameter, and empty if a scan takes it otherwise.
     """
 
     letters: str | None
     role: str
     doubt: str = ""
     guess: str = ""
-    looped: Sequence[int] = ()
+    looped: Sequence[int] | None = None
 
 
 def judge(found: Found) -> list[Verdict]:
@@ -49,9 +50,9 @@ def judge(found: Found) -> list[Verdict]:
         return "hidden" if uses.before & (matrices | tables) else "input"
 
     return [
-        Verdict(None, role(index, uses), doubt, _guess(uses), sorted(uses.scanned))
+        Verdict(None, role(index, uses), doubt, _guess(uses), _looped(uses, _guess(uses)))
         if doubt
-        else Verdict(_letters(uses), role(index, uses), looped=_looped(uses))
+        else Verdict(_letters(uses), role(index, uses), looped=_looped(uses, _letters(uses)))
         for index, (uses, doubt) in enumerate(zip(weights, doubts, strict=True))
     ]
 
@@ -103,9 +104,10 @@ def _letters(uses: Uses) -> str:
     )
 
 
-def _looped(uses: Uses) -> list[int]:
+def _looped(uses: Uses, letters: str) -> list[int] | None:
     picked = () if uses.indexed else uses.picked  # What is picked from a table's rows is data.
-    return sorted(uses.scanned | {i for i in picked if _letters(uses)[i] == "s"})
+    axes = sorted({*(uses.scanned or ()), *(i for i in picked if letters[i] == "s")})
+    return axes if axes or uses.scanned is not None else None
 
 
 def _guess(uses: Uses) -> str:

@@ -117,16 +117,17 @@ class Averager:
 
         def add(total: Outcome, own: Any) -> tuple[Outcome, Outcome]:
             def differentiate(*_: Any) -> tuple[Arrays, Any]:
-                (grads, results), rest = compute(*own)
-                return grads, (results, rest)
+                summed, rest = compute(*own)
+                return summed.grads | rest.grads, (summed.results, rest.results)
 
             # A scan's gradients go into the sum layer by layer, and are never whole beside it.
             backward = Backward(differentiate, {}, lambda *_: True)
-            results, rest = backward.forward()
-            grads, _ = backward(Adder(), total.grads, jnp.ones(()))
+            results, apart = backward.forward()
+            grads, _ = backward(Adder(), total.grads | no_rows, jnp.ones(()))
+            rest = Outcome({path: grads.pop(path) for path in no_rows}, apart)
             return Outcome(grads, jax.tree.map(_add_or_replace, total.results, results)), rest
 
-        zeros = jax.tree.map(jnp.zeros_like, compute.eval_shape(*first)[0])
+        zeros, (no_rows, _) = jax.tree.map(jnp.zeros_like, compute.eval_shape(*first))
         return jax.lax.scan(add, zeros, inputs, reverse=True)
 
     def combine(

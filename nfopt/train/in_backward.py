@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -13,7 +13,7 @@ from nfopt.engine import obstacles
 from nfopt.engine.state_spec import StateSpec
 from nfopt.errors import some
 from nfopt.jaxprs.backward import Backward
-from nfopt.jaxprs.stacks import why_stored
+from nfopt.jaxprs.stacks import scan_behind, why_stored
 from nfopt.train.averaging import Arrays
 from nfopt.train.gradients import Gradients, Objective
 
@@ -43,19 +43,34 @@ def trace_backward(
 
 
 def _warn_of_stored(objective: Objective, backward: Backward, reasons: dict[str, str]) -> None:
-    """The step is right either way. A stack of single numbers costs nothing to speak of."""
+    """The step is right either way."""
     by_reason: dict[str, list[str]] = {}
     for path, verdict in objective.program.read().items():
-        gradient: Any = backward.gradients.get(path)
-        stack, shape = backward.stacks.get(path), getattr(gradient, "shape", ())
-        axes = [stack.slice.axis] if stack else verdict.looped
-        axis = next((i for i, n in enumerate(shape) if i in axes and n > 1), None)
-        if axis is not None and len(shape) > 1:
-            found = why_stored(gradient, axis, stack, backward.later, backward.live)
-            if reason := reasons.get(path, found):
-                by_reason.setdefault(reason.rstrip("."), []).append(path)
+        if reason := _why_stored(backward, path, verdict.looped, reasons.get(path)):
+            by_reason.setdefault(reason.rstrip("."), []).append(path)
     for reason, paths in by_reason.items():
         warnings.warn(
             f"update_in_backward stores the whole gradient of {some(paths, most=20)}: {reason}.",
             stacklevel=2,
         )
+
+
+def _why_stored(
+    backward: Backward, path: str, looped: Sequence[int] | None, obstacle: str | None
+) -> str | None:
+    gradient: Any = backward.gradients.get(path)
+    stack, shape = backward.stacks.get(path), getattr(gradient, "shape", ())
+    if len(shape) < 2:  # A number for each layer costs nothing to speak of.
+        return None
+    if axes := [stack.slice.axis or 0] if stack else looped:
+        axis = next((axis for axis in axes if shape[axis] > 1), None)
+        if axis is None:
+            return None
+        return obstacle or why_stored(gradient, axis, stack, backward.later, backward.live)
+    is_behind = len(shape) > 2 and scan_behind(backward.graph, gradient, backward.later)
+    if looped is not None or is_behind:
+        return (
+            "a scan takes another array that the model makes from it, as by jnp.stack or a "
+            "product. Keep the layers in one array, and change each one inside the scan"
+        )
+    return None

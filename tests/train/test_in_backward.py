@@ -1,6 +1,7 @@
 """`update_in_backward`, beside the usual step."""
 
 import dataclasses
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -61,7 +62,8 @@ def _standardized(x, stack):
 
 
 def _penalized(params, key, ids):
-    return sum(0.01 * jnp.sum(x * x) for x in params.values()) + LOSS(params, key, ids)
+    penalty = sum(0.01 * jnp.sum(x * x) for x in params.values())
+    return penalty + LOSS(params, key, ids), {"by layer": jnp.max(params["up"], (1, 2))}
 
 
 FORMS = {
@@ -244,6 +246,11 @@ STORED = {
         {},
         "of 'up': .* needed whole",
     ),
+    "product": (
+        lambda x, stack: scanned(x, stack | {"up": stack["up"] @ np.eye(16, dtype=np.float32)}),
+        {},
+        "of 'up': a scan takes another array",
+    ),
     "one norm": (scanned, {"opt": "LAMB", "layouts": {"*": "i*o"}}, "mixes the slices"),
     "project": (scanned, {"project": lambda w: w / jnp.max(w)}, "function for project mixes"),
 }
@@ -295,9 +302,12 @@ def test_no_stack_is_stored_or_copied(loss, config, options, usual_compiler):
     assert compiled.memory_analysis().temp_size_in_bytes < 0.4 * 4 * 2 * params["up"].size
 
 
-def test_micro_batches_are_added_in_place(usual_compiler):
+@pytest.mark.parametrize("sparse", [None, "table"])
+def test_micro_batches_are_added_in_place(sparse, usual_compiler):
     params = jax.eval_shape(lambda: plain_params(layers=32, width=256))
-    step = nfopt.make_train_step(LOSS, nfopt.from_config(params, ADAM), micro_batches=2)
+    step = nfopt.make_train_step(
+        LOSS, nfopt.from_config(params, ADAM), micro_batches=2, sparse=sparse
+    )
     compiled = step.lower(step.abstract(params), tokens(0)[:2]).compile(usual_compiler)
     assert compiled.memory_analysis().temp_size_in_bytes < 1.3 * 4 * 2 * params["up"].size
 
@@ -318,3 +328,44 @@ def test_a_run_switches_at_a_restart(tmp_path):
     checkpoints.save(ours(ours.init(KEY, PARAMS), tokens(0))[0])
     state = usual(checkpoints.restore(usual.init(KEY, PARAMS)), tokens(1))[0]
     assert_close(ours(state, tokens(2))[0].params, trained(LOSS, opt, PARAMS)[0].params)
+
+
+def test_layers_that_the_loss_stacks_are_named():
+    def loss(params, key, ids):
+        x = jnp.ones((len(ids), 3))
+        return jax.lax.scan(lambda x, w: (x @ w, None), x, jnp.stack(params))[0].mean()
+
+    params = [jnp.eye(3), 2 * jnp.eye(3)]
+    with pytest.warns(UserWarning, match="of '0', '1': a scan takes another array"):
+        assert_as_usual(loss, nfopt.SGD(params, 0.1), params)
+
+
+@pytest.mark.parametrize("options", [{"micro_batches": 2}, {"update_in_backward": True}])
+def test_a_long_chain_and_a_ref_under_remat(options):
+    factor = jax.new_ref(jnp.ones(()))
+
+    def layers(x, stack):
+        x = jax.checkpoint(lambda x: x * factor[...])(x)
+        for _ in range(1100):
+            stack = stack | {"bias": -stack["bias"]}
+        return scanned(x, stack)
+
+    step = nfopt.make_train_step(with_layers(layers), nfopt.SGD(PARAMS, 0.1), **options)
+    found = step(step.init(KEY, PARAMS), tokens(0))[0].params
+    grads = jax.grad(LOSS)(PARAMS, KEY, tokens(0))
+    assert_close(found, jax.tree.map(lambda x, g: x - 0.1 * g, PARAMS, grads))
+
+
+def test_two_passes_refuse_a_backward_rule_that_changes_a_ref():
+    total, tap = jax.new_ref(jnp.zeros(())), jax.custom_vjp(lambda x: x)
+    tap.defvjp(lambda x: (x, None), lambda _, g: (jax.ref.addupdate(total, (), g.sum()), g)[1:])
+    loss, opt = with_layers(lambda x, stack: tap(scanned(x, stack))), nfopt.SGD(PARAMS, 0.1)
+    with pytest.raises(nfopt.NfoptError, match=r"changes a jax\.Ref"):
+        trained(loss, nfopt.ClipGlobalNorm(opt, 1), PARAMS, update_in_backward=True)
+
+
+def test_with_everything_frozen():
+    config = ADAM | {"groups": [{"match": "*", "frozen": True}], "clip_norm": 1}
+    with warnings.catch_warnings(action="ignore"):
+        opt = nfopt.from_config(PARAMS, config)
+    assert_as_usual(LOSS, opt, PARAMS)
