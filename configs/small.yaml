@@ -1,6 +1,16 @@
-# On examples/transformer.py, 1.5% of AdamW's state. docs/choosing.md has its loss.
-# The rate is a share of each array's own size.
+# AdamW's loss with 14% of its state in docs/choosing.md, for any model from nfopt.read_model.
+# Adafactor, with rates of Adam's size and a momentum in int8.
+# The rates are for a width of 64: pass tuned_on for another, as in docs/widths.md.
 opt: Adafactor
-lr: {schedule: WarmupStableDecay, start_val: 0, min_val: 0, max_val: 4e-2, num_steps: 500, warmup_steps: 25, decay_steps: 200}
+lr: {schedule: WarmupStableDecay, start_val: 0, min_val: 0, max_val: 2.5e-3, num_steps: 500, warmup_steps: 25, decay_steps: 200}
+multiply_by_parameter_scale: false
 min_dim_size_to_factor: 32
+momentum: 0.6
+state_dtype: int8
+weight_decay_rate: 5e-4
+groups:
+  - {name: vectors, role: vector, weight_decay_rate: null}
+  - name: ends
+    role: [embedding, input, head]
+    lr: {schedule: WarmupStableDecay, start_val: 0, min_val: 0, max_val: 4e-2, num_steps: 500, warmup_steps: 25, decay_steps: 200}
 clip_norm: 1.0

@@ -11,7 +11,7 @@ class Setting(NamedTuple):
     """One point of a search.
 
     Attributes:
-        lr, ends: The hidden matrices' rate; and the factor on it for the tables and the head.
+        lr, ends: The rate; and the factor on it for the tables and the head.
         beta2: For Adafactor, its `decay_rate`.
     """
 
@@ -54,8 +54,7 @@ class Recipe(NamedTuple):
 
     Attributes:
         start: Where the search starts: at the rule's usual values, and a rate that suits them.
-        rest: The rule for all but the hidden matrices, if it is another. The vectors then have the
-            ends' rate.
+        rest: The rule for all but the hidden matrices, if it is another.
         decays: Whether the rate falls to 0 at the end of a run.
     """
 
@@ -67,8 +66,8 @@ class Recipe(NamedTuple):
     def groups(self, x: Setting) -> dict[str, Group]:
         ends = (self.rest or self.hidden)(x) | {"lr": x.lr * x.ends}
         vectors = {name: None if "weight_decay" in name else value for name, value in ends.items()}
-        vectors |= {} if self.rest else {"lr": x.lr}
-        return {"vectors": vectors, "ends": ends, "hidden": self.hidden(x) | {"lr": x.lr}}
+        rate = {"lr": x.lr}
+        return {"vectors": vectors | rate, "ends": ends, "hidden": self.hidden(x) | rate}
 
     def config(self, x: Setting) -> dict[str, Any]:
         groups = [{"name": n, "role": ROLES[n], **own} for n, own in self.groups(x).items()]
@@ -83,10 +82,14 @@ RECIPES = {
     "Lion": Recipe(Setting(0.0025, decay=0.5), like_adam("Lion")),
     "SOAP": Recipe(Setting(0.01), like_adam("SOAP"), like_adam("AdamW")),
     "Muon": Recipe(Setting(0.01, momentum=0.95, beta2=0.8), muon, companion),
+    "Muon with AdamW": Recipe(Setting(0.01), muon, like_adam("AdamW")),
     "Muon, hyperball": Recipe(
         Setting(0.02, ends=0.5, momentum=0.95, beta2=0.8, decay=5e-4),
         on_hyperball,
         lambda x: companion(x) | {"weight_decay_rate": x.decay},
     ),
 }
-SHIPPED = {"fast.yaml": "Muon", "small.yaml": "Adafactor"}
+SHIPPED = {  # with the settings that their searches found, at 512 words
+    "fast.yaml": ("Muon", Setting(0.01, 2.83, 0.9, 0.8, 0.1)),
+    "small.yaml": ("Adafactor", Setting(0.0025, 16, 0.6, 0.8, 5e-4)),
+}

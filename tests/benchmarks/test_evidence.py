@@ -105,17 +105,19 @@ def test_each_of_a_recipes_five_settings_changes_its_run(name, text, monkeypatch
     assert len({trainer.run(0, x, 12)["loss"] for x in settings}) == 6
 
 
-@pytest.mark.parametrize(("file", "name"), recipes.SHIPPED.items())
-def test_a_shipped_config_is_the_recipe_that_was_measured(file, name):
+@pytest.mark.parametrize("file", recipes.SHIPPED)
+def test_a_shipped_config_is_the_recipe_that_was_measured(file):
+    name, setting = recipes.SHIPPED[file]
     shapes = jax.eval_shape(language.transformer.init_params, jax.random.key(0))
     shipped, measured = (
         nfopt.from_config(language.transformer.read_model(), source)
-        for source in (ROOT / "configs" / file, recipes.RECIPES[name].config())
+        for source in (ROOT / "configs" / file, recipes.RECIPES[name].config(setting))
     )
     assert jax.eval_shape(shipped.init, shapes) == jax.eval_shape(measured.init, shapes)
     assert shipped.max_norm == measured.max_norm
     for path in (f"{module}/{key}" for module in shapes for key in shapes[module]):
-        ours, theirs = (opt.get_opt_params(path, 0) | {"lr": None} for opt in (shipped, measured))
+        ours, theirs = (opt.get_opt_params(path, 100) for opt in (shipped, measured))
+        assert float(ours.pop("lr")) == pytest.approx(theirs.pop("lr")), path
         assert ours == theirs, path
 
 

@@ -369,3 +369,13 @@ def test_with_everything_frozen():
     with warnings.catch_warnings(action="ignore"):
         opt = nfopt.from_config(PARAMS, config)
     assert_as_usual(LOSS, opt, PARAMS)
+
+
+def test_the_norm_costs_one_more_backward_pass_and_no_forward_one():
+    def products(config, **options):
+        step = nfopt.make_train_step(LOSS, nfopt.from_config(PARAMS, ADAM | config), **options)
+        return step.lower(step.abstract(PARAMS), tokens(0)).as_text().count("dot_general")
+
+    inside = {"update_in_backward": True}
+    assert products({}) == products({"stats": True, "ema": 0.9}, **inside) == 3 * 3
+    assert products({"clip_norm": 1, "skip_nonfinite": True}, **inside) == 5 * 3
