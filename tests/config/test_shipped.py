@@ -24,7 +24,7 @@ GROUPS = {
     "lookahead": "gains default default default default",
     "muon": "vectors ends ends hidden ends",
     "sam": "gains default default default default",
-    "small": "default default default default default",
+    "small": "vectors ends ends default ends",
 }
 ABOUT_PATHS = ("finetune", "nfnet", "resnet")
 TRANSFORMERS = [f"{x}_transformer{y}" for x in ("haiku", "linen", "nnx") for y in ("", "_tied")]
