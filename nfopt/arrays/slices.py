@@ -7,9 +7,8 @@ from typing import Any, NamedTuple, Self
 import jax
 
 from nfopt.arrays import offload
+from nfopt.arrays.layouts import Shape
 from nfopt.arrays.trees import PyTree
-
-Shape = tuple[int, ...]
 
 
 @jax.tree_util.register_dataclass

@@ -21,8 +21,7 @@ def read_now(slices: T, index: jax.Array) -> T:
     own = {i: x for i, x in enumerate(leaves) if not offload.is_on_host(x)}
 
     def through_a_branch(own: PyTree) -> PyTree:
-        zeros = lambda: jax.tree.map(jnp.zeros_like, own)  # noqa: E731
-        return jax.lax.cond(index >= 0, lambda: own, zeros)
+        return jax.lax.cond(index >= 0, lambda: own, lambda: jax.tree.map(jnp.zeros_like, own))
 
     own = by_platform(own, gpu=lambda x: x, other=through_a_branch)
     return jax.tree.unflatten(structure, (dict(enumerate(leaves)) | own).values())

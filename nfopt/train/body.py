@@ -258,7 +258,7 @@ class PureStep:
         program = Program(self.loss, self.batch_axes, self.compute_dtype, plan.trained, like)
         program.refuse_keys_in_params()
         if layout_checks.inferred_paths(plan):
-            layout_checks.check_against(plan, program.read())
+            layout_checks.check_against(plan, program.verdicts)
 
         def weigh(examples: PyTree) -> Any:
             return self.weight and self.weight(self.batch_axes.put_together(examples, whole))

@@ -45,7 +45,7 @@ def trace_backward(
 def _warn_of_stored(objective: Objective, backward: Backward, reasons: dict[str, str]) -> None:
     """The step is right either way."""
     by_reason: dict[str, list[str]] = {}
-    for path, verdict in objective.program.read().items():
+    for path, verdict in objective.program.verdicts.items():
         if reason := _why_stored(backward, path, verdict.looped, reasons.get(path)):
             by_reason.setdefault(reason.rstrip("."), []).append(path)
     for reason, paths in by_reason.items():

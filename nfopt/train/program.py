@@ -116,7 +116,8 @@ class Program:
             for i, (x, field) in enumerate(zip(self.types, self.fields, strict=True))
         ]
 
-    def read(self) -> dict[str, Verdict]:
+    @functools.cached_property
+    def verdicts(self) -> dict[str, Verdict]:
         """How the loss uses each parameter."""
         floats = [i for i in range(len(self.paths)) if _is_float(self.types[i])]
         verdicts = judge(find_uses(self.trace(), floats))
