@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import resnet
+import run_length
 from huggingface_hub import hf_hub_download
 from images import Split, batches, load
 from safetensors import SafetensorError
@@ -93,7 +94,7 @@ def finetune(args: argparse.Namespace) -> None:
         return float(np.mean(np.concatenate([predict(variables, x) for x in parts]) == labels))
 
     model = nfopt.read_model(net.apply, params, model_state, enlarged(data.test.images[:1]), True)
-    opt = nfopt.from_config(model, args.config)  # Built first, so that a slip shows at once.
+    opt = run_length.optimizer_for(model, args.config, args.steps)  # A slip shows at once.
     groups = {"head": {"match": "head/*"}, "body": {"frozen": True}}
     head_opt = nfopt.AdamW(model, nfopt.CosineDecay(0, 0.03, args.head_steps), groups=groups)
     step = nfopt.make_train_step(loss_fn, nfopt.EMA(head_opt, 0.9))

@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import run_length
 import text
 from tqdm import trange
 
@@ -81,7 +82,8 @@ def main() -> None:
         model = language_model(corpus.vocabulary)
         params = init_params(model, args.seed)
         log = curves.Curves(args.plot, args.log)
-        opt = log.watching(nfopt.from_config(read_model(model, params), args.config))
+        opt = run_length.optimizer_for(read_model(model, params), args.config, args.steps)
+        opt = log.watching(opt)
         print(opt.describe())
         print(f"{len(corpus.train):,} training words, {corpus.vocabulary:,} distinct", flush=True)
         step = nfopt.make_train_step(model, opt, sparse="*/embeddings")

@@ -27,17 +27,20 @@ class Corpus(NamedTuple):
     vocabulary: int
 
 
-def read_words(path: Path | None) -> list[str]:
+def read(path: Path | None) -> str:
+    """That file's text, or else the documentation that ships with Python."""
     if path is None:
         from pydoc_data.topics import topics
 
-        text = "\n".join(dict.fromkeys(topics.values()))
-    else:
-        try:
-            text = path.read_text(encoding="utf-8-sig")
-        except UnicodeError:
-            raise ValueError(f"{path} is not UTF-8 text; save it in that encoding") from None
-    text = unicodedata.normalize("NFC", text)
+        return "\n".join(dict.fromkeys(topics.values()))
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeError:
+        raise ValueError(f"{path} is not UTF-8 text; save it in that encoding") from None
+
+
+def read_words(path: Path | None) -> list[str]:
+    text = unicodedata.normalize("NFC", read(path))
     # Accents, vowel signs and joiners are parts of words, though `\w` leaves them out.
     marks = "".join(x for x in set(text) if unicodedata.category(x)[0] == "M") + "\u200c\u200d"
     words = re.findall(rf"<unk>|\w[\w{marks}]*|[^\w\s]+", text)

@@ -4,7 +4,6 @@ uv run examples/train.py --config configs/hybrid.yaml --devices 4
 """
 
 import argparse
-import math
 import sys
 import threading
 from pathlib import Path
@@ -16,6 +15,7 @@ import jax
 import numpy as np
 import optax
 import resuming
+import run_length
 from convnet import convnet
 from images import Split, batches, load
 
@@ -64,16 +64,6 @@ def accuracy(net: hk.Transformed, params: hk.Params, split: Split) -> float:
     return float(np.mean(np.concatenate(logits).argmax(-1) == split.labels))
 
 
-def warn_if_schedules_end_early(opt: nfopt.Optimizer, steps: int) -> None:
-    late = math.ceil(0.9 * steps)
-    metrics = opt.metrics(opt.states(), late)
-    if not any(value > 0 for name, value in metrics.items() if name.startswith("lr/")):
-        print(
-            f"warning: every lr is 0 at step {late}; set the config's num_steps to match --steps",
-            file=sys.stderr,
-        )
-
-
 def train(args: argparse.Namespace, stop: threading.Event) -> float:
     devices = cluster.find_devices(args)
     data = load(args.data)
@@ -82,7 +72,7 @@ def train(args: argparse.Namespace, stop: threading.Event) -> float:
     params = jax.jit(net.init)(key, data.train.images[:1])
     model = nfopt.read_model(net.apply, params, data.train.images[:1])
     log = curves.Curves(args.plot, args.log)
-    opt = log.watching(nfopt.from_config(model, args.config))
+    opt = log.watching(run_length.optimizer_for(model, args.config, args.steps))
 
     print(opt.describe())
     print(
@@ -90,7 +80,6 @@ def train(args: argparse.Namespace, stop: threading.Event) -> float:
         f"{data.num_classes} classes, on {len(devices)} x {devices[0].device_kind}",
         flush=True,
     )
-    warn_if_schedules_end_early(opt, args.steps)
     step = make_step(net, opt, devices, args.parallel)
     stream = (
         Split(*map(cluster.own_share, x)) for x in batches(data.train, args.batch_size, args.seed)

@@ -20,6 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import resuming
+import run_length
 import text
 
 import nfopt
@@ -100,7 +101,7 @@ def parse_args() -> argparse.Namespace:
 def train(args: argparse.Namespace, devices: list[jax.Device], stop: threading.Event) -> float:
     """On one device if `devices` is empty. Returns the validation loss."""
     corpus, key = text.load(args.text), jax.random.key(args.seed)
-    opt = nfopt.from_config(read_model(), args.config)
+    opt = run_length.optimizer_for(read_model(), args.config, args.steps)
     log = curves.Curves(args.plot, args.log)
     opt = log.watching(opt)
     print(opt.describe(), flush=True)

@@ -19,6 +19,7 @@ ROLES = ("vector", "embedding", "input", "hidden", "head")
 GROUPS = {
     "adamw": "gains default default default default",
     "fast": "vectors ends ends hidden ends",
+    "finetune_lm": "default default default default default",
     "hybrid": "head_and_gains head_and_gains kernels kernels head_and_gains",
     "language_model": "default table default default default",
     "lookahead": "gains default default default default",
