@@ -5,13 +5,17 @@ validation: {anchors: warn, omitted_files: warn}
 nav:
   - Start:
       - Getting started: index.md
-      - Examples: examples.md
-      - Choosing an optimizer: choosing.md
-  - Set up an optimizer:
-      - Optimizers: optimizers.md
-      - Groups and Hybrid: groups.md
-      - Reading the model: layouts.md
+      - Coming from NFNets: nfnets.md
+      - Coming from optax or PyTorch: migrating.md
+      - Flax and Equinox: flax.md
+      - Fine-tuning: fine-tuning.md
       - Tune small, train large: widths.md
+      - Examples: examples.md
+  - Set up an optimizer:
+      - Choosing an optimizer: choosing.md
+      - Optimizers: optimizers.md
+      - Groups: groups.md
+      - Reading the model: layouts.md
       - Configs: config.md
   - Train:
       - The train step: train-step.md
@@ -19,14 +23,10 @@ nav:
       - Saving memory: memory.md
       - Checkpoints: checkpoints.md
       - Watching a run: watching.md
-  - Bring your own:
-      - Fine-tuning: fine-tuning.md
-      - Coming from other libraries: migrating.md
-      - Working with optax: optax.md
-      - Writing a rule: writing-a-rule.md
   - Look up:
       - Rules and schedules: rules.md
       - Wrappers: wrappers.md
+      - Writing a rule: writing-a-rule.md
       - Performance: performance.md
       - Architecture: architecture.md
       - API reference: api.md

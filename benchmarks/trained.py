@@ -7,7 +7,7 @@ from common.report import run_one_of
 
 STUDIES = [
     *("convergence", "transfer", "spikes", "sketch_quality", "sam_label_noise", "published"),
-    *("finetune", "kill_and_resume"),
+    *("finetune", "devices", "kill_and_resume"),
 ]
 
 if __name__ == "__main__":

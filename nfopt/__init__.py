@@ -55,7 +55,7 @@ from nfopt.train.build import make_train_step as make_train_step
 from nfopt.train.state import TrainState as TrainState
 from nfopt.train.step import TrainStep as TrainStep
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # All that is imported above is public. The other submodules are not.
 __all__ = sorted(name for name, value in dict(globals()).items() if callable(value))

@@ -69,7 +69,9 @@ def test_the_code_runs(page, tmp_path, monkeypatch, own_registry, capsys):
 
 
 def test_the_reference_has_every_public_name():
-    listed = re.findall(r"^::: nfopt\.(\w+)", (ROOT / "docs" / "api.md").read_text(), re.MULTILINE)
+    text = "".join(page.read_text("utf-8") for page in PAGES)
+    listed = re.findall(r"^::: nfopt\.(\w+)$", text, re.MULTILINE)
+    listed += re.findall(r"^### (\w+)\n\n`\1\(", text, re.MULTILINE)
     assert sorted(listed) == sorted(nfopt.__all__)
 
 

@@ -19,8 +19,8 @@ jobs:
       matrix:
         python: ["3.11", "3.12"]  # The lock file gives these the oldest and the newest JAX.
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v6
         with:
           python-version: ${{ matrix.python }}
       - run: .ci/run
@@ -30,6 +30,6 @@ jobs:
     runs-on: ubuntu-latest
     timeout-minutes: 60
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
       - run: pipx install uv
       - run: .ci/matrix

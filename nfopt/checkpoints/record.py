@@ -59,7 +59,9 @@ def record(plan: Plan) -> Json:
     scales = {path: x.tolist() if np.ndim(x) else x for path, x in plan.scales.items()}
     content: Json = {"config": config, "groups": groups, "lr_scales": scales, "wrappers": wrappers}
     content["layouts"] = {p: x.letters for group in plan.active for p, x in group.layouts.items()}
-    content["model"] = {path: list(verdict) for path, verdict in plan.tree.verdicts.items()}
+    content["model"] = {
+        path: [x.letters, x.role, x.doubt, x.guess] for path, x in plan.tree.verdicts.items()
+    }
     content["tuned_on"] = plan.factors
     content["boxed"] = list(plan.tree.unboxed)
     return json.loads(json.dumps(as_data(content), default=_name_of))

@@ -91,7 +91,7 @@ class OptaxState:
     """
 
     def __init__(self, spec: StateSpec, state: PyTree, options: adoption.Options) -> None:
-        reset, count, self._is_trusted = options.reset, options.count, not options.checks_averages
+        reset, count, self._is_trusted = options.reset, options.count, not options.checks_origin
         parts, self._spec = list(_parts(_unboxed(state))), spec
         moments = [(kind, fields) for kind, fields in parts if kind in _BUFFERS]
         counts = [x for name, x in parts if name == "count"]

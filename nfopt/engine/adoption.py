@@ -33,7 +33,7 @@ class Options(NamedTuple):
     reset: Collection[str]  # the paths that start afresh
     count: Any  # of updates, or None for the old one
     checks_schedules: bool = True  # whether one may have ended by the old count
-    checks_averages: bool = False  # whether an average may be another array's, or another rule's
+    checks_origin: bool = False  # whether a buffer may be another array's, or another rule's
     places: States | None = None  # shardings. By default, buffers follow their parameters.
 
 

@@ -33,7 +33,7 @@ def options(plan: Plan, reset: Any, count: Any, other_paths: Collection[str] = (
             raise NfoptError(f"count is a number of updates: give an integer, not {brief(count)}.")
     paths, globs = [*plan.tree.shapes, *other_paths], [] if reset is None else reset
     picked = selectors.matching(globs, paths, plan.tree.unboxed, "reset")
-    return Options(picked, count, checks_averages=reset is None or bool(picked))
+    return Options(picked, count, checks_origin=reset is None or bool(picked))
 
 
 def adopted(spec: StateSpec, params: PyTree, old: Any, options: Options) -> States:
@@ -48,7 +48,7 @@ def adopted(spec: StateSpec, params: PyTree, old: Any, options: Options) -> Stat
         _refuse_ended_schedules(
             plan, devices.first_number(old[RESERVED].get("count", np.zeros(())))
         )
-    if options.checks_averages:
+    if options.checks_origin:
         _refuse_others_averages(spec, trained, old, options)
     return adopt_along(spec, trained, old, options)
 

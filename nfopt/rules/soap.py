@@ -26,6 +26,8 @@ class SOAP(Rule):
     m and v are bias-corrected, and `exp_avg` holds QL' m QR. QL and QR hold the eigenvectors of L
     and R. As in the authors' code, a matrix's first gradient only sets them up. Later they follow
     by one power iteration and a QR decomposition, sorted by eigenvalue. Vectors get plain AdamW.
+    If one side is much the longer, its first basis is partly arbitrary, so runs on different
+    devices agree in quality but not in their digits.
 
     Vyas, Morwani, Zhao, Kwun, Shapira, Brandfonbrener, Janson and Kakade, "SOAP: Improving and
     Stabilizing Shampoo using Adam", 2024.

@@ -13,7 +13,12 @@ import pytest
 
 import nfopt
 from nfopt.engine.forms import as_stored
-from tests.data import record_checkpoint as recorded, record_release as released, record_release_0_2
+from tests.data import (
+    record_checkpoint as recorded,
+    record_release as released,
+    record_release_0_2,
+    record_release_0_3,
+)
 from tests.support import recordings, resumed_runs
 from tests.support.checkpoint_states import assert_identical, saved
 from tests.support.paths import DATA, ROOT
@@ -164,6 +169,31 @@ def test_every_rule_and_storage_of_release_0_1_still_resumes(tmp_path):
     )
 
 
+def states_in(file):
+    """NumPy has no name for bfloat16, so it loads that as pairs of bytes."""
+    states = {}
+    with np.load(file) as arrays:
+        for path, x in arrays.items():
+            *keys, name = path.split("/")
+            node = functools.reduce(lambda node, key: node.setdefault(key, {}), keys, states)
+            node[name] = x.view(jax.numpy.bfloat16) if x.dtype.kind == "V" else x
+    return states
+
+
+def test_all_that_is_new_in_release_0_3_still_resumes(tmp_path):
+    run = record_release_0_3
+    opt, step, like = run.start()
+    folder = shutil.copytree(run.FOLDER, tmp_path / "run")
+    manifest = json.loads((folder / str(run.SAVED_AT) / "manifest" / "metadata").read_text())
+    stored = nfopt.from_config(run.params_of(4), manifest["optimizer"]["config"])
+    saved = step.gather(nfopt.Checkpoints(folder, opt).restore(like))
+    assert_identical(step.gather(nfopt.Checkpoints(folder, stored).restore(like)), saved)
+    expected = recordings.arrays(json.loads(run.EXPECTED.read_text()), "float32")
+    for state in (saved, saved._replace(opt_states=states_in(run.STATES))):
+        last = run.train(step, step.place(state), run.ENDS_AT)
+        assert_close(run.results(step, last), expected, atol=1e-5)
+
+
 def test_all_that_is_new_in_release_0_2_still_resumes(tmp_path):
     run = record_release_0_2
     opt = nfopt.from_config(run.PARAMS, run.CONFIG)
@@ -171,11 +201,7 @@ def test_all_that_is_new_in_release_0_2_still_resumes(tmp_path):
     checkpoints = nfopt.Checkpoints(shutil.copytree(run.FOLDER, tmp_path / "run"), opt)
     saved = checkpoints.restore({"model": like, "loader": None})
     assert (saved["loader"], saved["model"].loss_scale) == (run.LOADER, run.LOSS_SCALE)
-    states = {}
-    with np.load(run.STATES) as arrays:
-        for path, array in arrays.items():
-            *keys, name = path.split("/")
-            functools.reduce(lambda node, key: node.setdefault(key, {}), keys, states)[name] = array
+    states = states_in(run.STATES)
     expected = recordings.arrays(json.loads(run.EXPECTED.read_text()) | NARROW["0.2"], "float32")
     for state in (saved["model"], saved["model"]._replace(opt_states=states)):
         assert_close(released.train(opt, state, released.ENDS_AT).params, expected, atol=1e-5)
