@@ -1,4 +1,4 @@
-"""The code in the README and the manual runs, each page after the model of Getting started.
+"""The README's code runs as it stands, and the manual's after the model of Getting started.
 
 A block whose first line is a comment with a file's name is saved under it. Every YAML block is
 checked as a config, and every `nfopt` command is run.
@@ -18,7 +18,7 @@ from nfopt.cli.main import main
 
 ROOT = Path(__file__).parent.parent
 START = ROOT / "docs" / "index.md"
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = sorted((ROOT / "docs").glob("*.md"))
 
 
 def blocks(page):
@@ -37,7 +37,7 @@ def run(page, language, code, names):
         Path("block.yaml").write_text(code)
         assert main(["check", "block.yaml"]) == 0
     elif language == "sh":
-        for command in re.findall(r"^nfopt ([^>\n]*)", code, re.MULTILINE):
+        for command in re.findall(r"^nfopt ([^>#\n]*)", code, re.MULTILINE):
             assert main(shlex.split(command)) == 0
 
 
@@ -68,6 +68,13 @@ def test_the_code_runs(page, tmp_path, monkeypatch, own_registry, capsys):
     assert page.name == "checkpoints.md" or "warning" not in capsys.readouterr().err
 
 
+def test_the_readmes_example_prints_its_table(capsys):
+    (_, code), (_, shown), *_ = blocks(ROOT / "README.md")
+    exec(code, {"__name__": __name__})
+    lines = [line for line in shown.splitlines() if line not in ("", "...")]
+    assert [line for line in capsys.readouterr().out.splitlines() if line in lines] == lines
+
+
 def test_the_reference_has_every_public_name():
     text = "".join(page.read_text("utf-8") for page in PAGES)
     listed = re.findall(r"^::: nfopt\.(\w+)$", text, re.MULTILINE)
@@ -77,6 +84,8 @@ def test_the_reference_has_every_public_name():
 
 @pytest.mark.parametrize("name", ["README.md", "CHANGELOG.md", "CONTRIBUTING.md"])
 def test_links_outside_the_manual_lead_somewhere(name):
-    links = re.findall(r"\]\((?!https:)([^)#]+)", (ROOT / name).read_text("utf-8"))
+    links = re.findall(r"\]\((?!https:)([^)#]+)#?([^)]*)", (ROOT / name).read_text("utf-8"))
     assert links
-    assert [link for link in links if not (ROOT / link).exists()] == []
+    for file, anchor in links:
+        titles = re.findall(r"^#+ (.*)", (ROOT / file).read_text("utf-8"), re.MULTILINE)
+        assert anchor in ["", *(re.sub(r"\W+", "-", title.lower()) for title in titles)], file
