@@ -70,7 +70,7 @@ def train(
     state, total = step.init(jax.random.key(0), params), jax.tree.map(lambda _: 0, params)
     for itr in trange(1, steps + 1, unit="step"):
         state, metrics = step(state, next(stream), overrides=overrides)
-        if not math.isfinite(metrics["loss"]):
+        if not math.isfinite(metrics["loss"]) and "skipped_steps" not in metrics:
             raise ValueError(f"the loss is {metrics['loss']} at step {itr}; try a lower lr")
         if itr in snapshots:
             weights, _ = step.eval_variables(state)
@@ -95,11 +95,11 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     add("--batch-size", type=int, default=BATCH_SIZE, help=f"default: {BATCH_SIZE}")
     add("--length", type=int, default=LENGTH, help=f"tokens in an example; default: {LENGTH}")
     add("--dtype", choices=("bfloat16", "float32"), default="bfloat16", help="of the params")
-    add("--store-gradient", action="store_true", help="do without update_in_backward")
+    add("--update-in-backward", action=argparse.BooleanOptionalAction, default=True)
     add("--seed", type=int, default=0, help="for the batches; default: 0")
     args = parser.parse_args(argv)
-    if min(args.steps, args.batch_size, args.length) < 1 or args.seed < 0:
-        parser.error("--steps, --batch-size and --length must be at least 1, and --seed at least 0")
+    if args.steps < 2 or min(args.batch_size, args.length) < 1 or args.seed < 0:
+        parser.error("the least --steps is 2, --batch-size and --length 1, and --seed 0")
     return args
 
 
@@ -116,8 +116,8 @@ def finetune(args: argparse.Namespace) -> None:
     training, held_out = (cut(part, length) for part in np.split(ids, [-len(ids) // 10]))
 
     params = jax.tree.map(lambda x: x.astype(args.dtype), original.params)
-    opt = run_length.optimizer_for(read_model(config, params), args.config, args.steps)
-    step = nfopt.make_train_step(loss_of(config), opt, update_in_backward=not args.store_gradient)
+    opt = run_length.optimizer_for(read_model(config, params), args.config, args.steps, shrink=True)
+    step = nfopt.make_train_step(loss_of(config), opt, update_in_backward=args.update_in_backward)
     print(opt.describe())
     before = validation_loss(config, original.params, held_out)
     print(f"perplexity before: {math.exp(before):.2f}", flush=True)

@@ -1,6 +1,7 @@
 """A GPT-2 with its tokenizer, from the Hugging Face Hub or a folder, and back into a folder."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 from typing import NamedTuple
@@ -16,7 +17,7 @@ from tokenizers import CompiledTokenizer, Tokenizer
 WEIGHTS = ("model.safetensors", "model-*-of-*.safetensors")
 BESIDE_THEM = (
     *("generation_config.json", "tokenizer.json", "tokenizer_config.json", "vocab.json"),
-    *("merges.txt", "special_tokens_map.json", "added_tokens.json"),
+    *("merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja"),
 )
 # The first logits for the last of `gpt2.probe`, in transformers.
 TORCH_LOGITS = {
@@ -40,6 +41,7 @@ class Pretrained(NamedTuple):
         """Writes these params, in float32, with the rest of what `transformers` loads."""
         save_file(gpt2.to_torch(params), folder / WEIGHTS[0], metadata={"format": "pt"})
         keys = _keys_in(self.folder) | dict.fromkeys(("dtype", "torch_dtype"), "float32")
+        keys |= {"architectures": ["GPT2LMHeadModel"]}
         (folder / "config.json").write_text(json.dumps(keys, indent=2))
         for file in (self.folder / name for name in BESIDE_THEM):
             if file.exists():
@@ -50,6 +52,8 @@ def load(name: str) -> Pretrained:
     """From the folder of that name, if there is one, and else from the Hub."""
     if Path(name).is_dir():
         folder = Path(name)
+    elif Path(name).exists() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+        raise ValueError(f"{name} is not a folder, nor a name for a model on the Hub")
     else:
         gpt2.Config.of(_keys_in(Path(snapshot_download(name, allow_patterns="config.json"))))
         folder = Path(snapshot_download(name, allow_patterns=[*WEIGHTS, *BESIDE_THEM]))
@@ -75,6 +79,8 @@ def tokenizer_in(folder: Path) -> CompiledTokenizer:
     """From `tokenizer.json`, or from GPT-2's own two files, as older models have it."""
     if (file := folder / "tokenizer.json").exists():
         tokenizer = Tokenizer.from_file(file)
+    elif not (folder / "vocab.json").exists():
+        raise ValueError(f"{folder} has no tokenizer; write it there with its save_pretrained")
     else:
         vocab = json.loads((folder / "vocab.json").read_bytes())
         merges = (folder / "merges.txt").read_text("utf-8").splitlines()

@@ -9,26 +9,29 @@ import numpy as np
 import nfopt
 
 
-def optimizer_for(model: nfopt.Model, file: Path, steps: int) -> nfopt.Optimizer:
+def optimizer_for(
+    model: nfopt.Model, file: Path, steps: int, shrink: bool = False
+) -> nfopt.Optimizer:
     """The config's optimizer, with its schedules stretched if their `num_steps` is too short.
 
-    A shorter run leaves them as they are, so that it can be resumed to their end.
+    Without `shrink`, a shorter run leaves them as they are, and can be resumed to their end.
     """
     opt = nfopt.from_config(model, file)
     config = opt.to_config()
-    updates = steps // config.get("accumulate", 1)
+    if not (updates := steps // config.get("accumulate", 1)):
+        raise ValueError(f"{file} accumulates over more than {steps} steps; raise --steps")
     schedules = list(_schedules_in(config))
-    length = max((x.get("num_steps") or 0 for x in schedules), default=0)
-    if 0 < length < updates:
+    length = max((x.get("num_steps") or 0 for x in schedules), default=0) or updates
+    if length < updates or (shrink and length > updates):
         for schedule in schedules:
             for key in (key for key, x in schedule.items() if _counts_steps(key) and x):
                 schedule[key] = (np.array(schedule[key]) * updates / length).tolist()
-        print(f"The schedules of {file} are stretched from {length:g} updates to {updates}.")
+        print(f"The schedules of {file} are scaled from {length:g} updates to {updates}.")
         opt = nfopt.from_config(model, config)
-    if updates and not any(_has_rate(model, opt, itr) for itr in (updates - 1, updates)):
+    if not any(_has_rate(model, opt, itr) for itr in (updates - 1, updates)):
         raise ValueError(
             f"{file}: every rate is 0 before update {updates}, where this run ends. Make the "
-            "schedules that long, or lower --steps."
+            "schedules that long, or change --steps."
         )
     return opt
 

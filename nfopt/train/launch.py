@@ -55,11 +55,12 @@ class Launcher:
             leaves, treedef = jax.tree.flatten(state)
             compiled = self._keeping(treedef, tuple(getattr(x, "sharding", None) for x in leaves))
         call = compiled.lower if lower else compiled
-        if not placement.is_on_mesh:
-            return call(state, batch, changes, shared)
-        batch = jax.tree.map(self._batch_shape if lower else self._spread_batch, batch)
-        with jax.set_mesh(placement.devices), meshes.explain_errors(placement):
-            return call(state, batch, changes, shared)
+        with meshes.explain_errors(placement):
+            if not placement.is_on_mesh:
+                return call(state, batch, changes, shared)
+            batch = jax.tree.map(self._batch_shape if lower else self._spread_batch, batch)
+            with jax.set_mesh(placement.devices):
+                return call(state, batch, changes, shared)
 
     def _batch_shape(self, leaf: Any) -> jax.ShapeDtypeStruct:
         """That of `_spread_batch(leaf)`."""

@@ -102,7 +102,7 @@ def find_mesh_for(make: Callable[[jax.Array], PyTree], rng: Any, mesh: Mesh) -> 
 
 def explain_errors(placement: Placement) -> AbstractContextManager[None]:
     """Says what to do about an error of JAX's that comes from the way the loss is run."""
-    return _explain(_about_fsdp if placement.fsdp else functools.partial(_about_slices, placement))
+    return _explain(functools.partial(_about_the_loss, placement))
 
 
 def _all_gather(placement: Placement, tree: PyTree) -> PyTree:
@@ -126,6 +126,14 @@ def _first_that_fits(forms: list[Callable[[], Any]]) -> Any:
     raise errors[0]
 
 
+def _about_the_loss(placement: Placement, error: str) -> str | None:
+    if unbound := re.search(r"unbound axis name: ([^\s.]+)", error):
+        return _about_a_collective(placement, unbound[1])
+    if not placement.is_on_mesh:
+        return None
+    return _about_constraints(error) if placement.fsdp else _about_slices(placement, error)
+
+
 def _about_slices(placement: Placement, error: str) -> str | None:
     if "should match the aval mesh" in error and "Manual" in error:
         return (
@@ -142,13 +150,16 @@ def _about_slices(placement: Placement, error: str) -> str | None:
     return _about_constraints(error)
 
 
-def _about_fsdp(error: str) -> str | None:
-    if "unbound axis name" not in error:
-        return _about_constraints(error)
-    return (
-        "With fsdp, the loss sees the whole batch, so it has no axis for a collective. Remove it, "
-        "such as BatchNorm's cross_replica_axis: means are over the whole batch already."
-    )
+def _about_a_collective(placement: Placement, axis: str) -> str:
+    if placement.fsdp:
+        return (
+            "With fsdp, the loss sees the whole batch, so it has no axis for a collective. Remove "
+            "it, such as BatchNorm's cross_replica_axis: means are over the whole batch already."
+        )
+    fix = f"Pass {'' if placement.is_pmap else 'devices=1 and '}axis_name={axis!r} to it"
+    if placement.is_on_mesh:
+        fix = f"Use its data axis, {placement.axis_name!r}, in the model"
+    return f"The loss has a collective over {axis!r}, an axis that make_train_step lacks. {fix}."
 
 
 def _about_constraints(error: str) -> str | None:

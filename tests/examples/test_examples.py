@@ -66,7 +66,7 @@ def test_own_data_of_another_size_with_gaps_in_its_labels(tmp_path):
     assert "lr/default" in (tmp_path / "run.svg").read_text()
     assert final_accuracy(result) == 1
     assert "80 training and 20 test images, 3 classes" in result.stdout
-    assert "stretched from 20 updates to 25" in result.stdout
+    assert "scaled from 20 updates to 25" in result.stdout
 
 
 @pytest.mark.usefixtures("quick_compiles")

@@ -94,6 +94,11 @@ def test_it_writes_over_nothing_and_needs_enough_text(run, folder):
     (short := folder / "short.txt").write_text("abc")
     with pytest.raises(SystemExit, match="the text has 3 tokens; give 170"):
         run("--text", short)
+    with pytest.raises(SystemExit, match=r"config\.json is not a folder"):
+        run("--model", folder / "config.json")
+    (folder / "vocab.json").unlink()
+    with pytest.raises(SystemExit, match="has no tokenizer"):
+        run()
 
 
 @pytest.mark.slow
@@ -106,7 +111,7 @@ def test_it_learns_and_writes_what_it_evaluated(run, tmp_path):
     assert float(re.search(r"held ([\d.]+) bytes", output)[1]) < 6.1  # Nothing is factored here.
     saved = load_file(tmp_path / "out" / "model.safetensors")
     assert {key: list(x.shape) for key, x in saved.items()} == RECORDING["usual"]["shapes"]
-    again = run("--model", tmp_path / "out", "--output", tmp_path / "again", "--steps", 1)
+    again = run("--model", tmp_path / "out", "--output", tmp_path / "again", "--steps", 2)
     assert perplexities(again)[0] == after
 
 

@@ -27,9 +27,9 @@ def model():
 
 @pytest.fixture
 def rate(model, tmp_path):
-    def at(itr, steps, **config):
+    def at(itr, steps, shrink=False, **config):
         (file := tmp_path / "config.json").write_text(json.dumps({"opt": "SGD", **config}))
-        return lr(optimizer_for(model, file, steps), "hidden", itr)
+        return lr(optimizer_for(model, file, steps, shrink), "hidden", itr)
 
     return at
 
@@ -43,13 +43,16 @@ def test_a_longer_run_stretches_every_phase_of_every_group(model, name):
             assert lr(stretched, path, 4 * itr) == pytest.approx(lr(written, path, itr), 1e-4)
 
 
-def test_a_shorter_run_leaves_them(rate):
+def test_a_shorter_run_leaves_them_unless_it_asks(rate):
     assert rate(5, steps=6, lr=COSINE) == pytest.approx(0.5)
+    assert rate(3, steps=6, shrink=True, lr=COSINE) == pytest.approx(0.5)
 
 
 def test_they_count_updates_and_not_calls(rate):
     assert rate(5, steps=40, lr=COSINE, accumulate=4) == pytest.approx(0.5)
     assert rate(10, steps=80, lr=COSINE, accumulate=4) == pytest.approx(0.5)
+    with pytest.raises(ValueError, match="accumulates over more than 3 steps"):
+        rate(0, steps=3, lr=COSINE, accumulate=4)
 
 
 def test_one_without_num_steps_must_last(rate):

@@ -316,3 +316,18 @@ def test_thousands_of_steps_on_simulated_devices_do_not_deadlock():
     )
     assert done.returncode == 0, done.stderr
     assert float(done.stdout) == pytest.approx(1 - 0.999**3000, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("where", "fix"),
+    [("", "devices=1 and axis_name='i'"), ("devices", "Pass axis_name='i'"), ("mesh", "axis, 'x'")],
+)
+def test_a_collective_over_another_axis_is_refused_with_the_fix(where, fix):
+    def loss(params, rng, batch):
+        return jax.lax.pmean(jnp.mean(params * batch), "i")
+
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[:1]), ("x",))
+    options = {where: mesh if where == "mesh" else 1} if where else {}
+    step = nfopt.make_train_step(loss, nfopt.SGD(params := jnp.ones(()), lr=1), **options)
+    with pytest.raises(nfopt.NfoptError, match=fix):
+        step(step.init(jax.random.key(0), params), jnp.ones(4))
