@@ -3,7 +3,8 @@
     uv run benchmarks/trained.py finetune --train TRAIN.txt --valid VALID.txt --results FILE
 
 The runs are those of examples/finetune_lm.py, at its defaults. With the gpu-compiler group, it also
-gives each step's peak as compiled for an H100.
+gives each step's peak as compiled for an H100: for 8 tokens, which leaves out the activations but
+not the gradients, and for the run's batch.
 """
 
 import argparse
@@ -78,11 +79,11 @@ class Trainer:
 
         return self.saved.result({"lr": lr, "seed": seed}, compute)
 
-    def peak(self) -> float:
-        """Bytes for each parameter, with the activations."""
+    def peak(self, examples: int, length: int) -> float:
+        """Bytes for each parameter."""
         params = offline.shapes_on(offline.one_h100(), self.params)
         step = self.make_step(params)
-        batch = jax.ShapeDtypeStruct((finetune_lm.BATCH_SIZE, self.length + 1), np.int32)
+        batch = jax.ShapeDtypeStruct((examples, length + 1), np.int32)
         peak = offline.cost(step.lower(step.abstract(params), batch).compile()).peak
         return peak / sum(x.size for x in jax.tree.leaves(params))
 
@@ -100,14 +101,17 @@ def main(argv: list[str] | None = None) -> None:
         jax.config.update("jax_platforms", "cpu")
     original, most = pretrained.load(args.model), np.inf
 
-    print_header(["Recipe", "Rate", "Loss", "Without averaging", "Bytes held", "Peak, compiled"])
+    print_header(["Recipe", "Rate", "Loss", "Without averaging", "Bytes held", "Peak"])
     for name in args.recipes:
         trainer = Trainer(args, original, name)
         best, loss = search(lambda x, run=trainer.run: run(x["lr"])["loss"], {"lr": FIRST_RATE})
         run, peak = trainer.run(best["lr"]), ""
         most = loss + MOST_LOSS if name == "float32" else most
         if offline.is_installed():
-            peak = judged(f"{(each := trainer.peak()):.2f}", name == "float32" or each < MOST_BYTES)
+            peaks = trainer.peak(1, 8), trainer.peak(finetune_lm.BATCH_SIZE, trainer.length)
+            peak = " / ".join(
+                judged(f"{x:.2f}", name == "float32" or x < MOST_BYTES) for x in peaks
+            )
         cells = [name, f"{best['lr']:g}", judged(f"{loss:.3f}", loss <= most), f"{run['last']:.3f}"]
         print_cells([*cells, f"{run['held']:.2f}", peak])
     before = finetune_lm.validation_loss(original.config, original.params, trainer.valid)
