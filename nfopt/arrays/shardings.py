@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
+from nfopt.arrays import offload
 from nfopt.arrays.devices import sharding_of
 from nfopt.arrays.trees import PyTree
 from nfopt.errors import NfoptError, suggest
@@ -61,6 +62,9 @@ def put(array: Any, sharding: Sharding | None) -> jax.Array:
     if jnp.issubdtype(jnp.result_type(array), jax.dtypes.prng_key):
         data = put(jax.random.key_data(array), sharding)
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(array))
+    if offload.is_on_host(array) and next(iter(array.devices())).platform == "cpu":
+        # JAX 0.12.2 cannot copy what a jit has put there, but another jit can read it.
+        array, sharding = offload.fetch(array), sharding or array.sharding
     is_local = getattr(array, "is_fully_addressable", True)
     if sharding is not None and not sharding.is_fully_addressable and is_local:
         whole = np.array(jnp.asarray(array))

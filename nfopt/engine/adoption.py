@@ -142,7 +142,8 @@ def _of_group(
 
 def fits(spec: StateSpec, path: str, old: ParamState, lead: tuple[int, ...]) -> bool:
     """Whether the parameter would keep that state, whose buffers have the leading axes `lead`."""
-    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(jnp.shape(x)[len(lead) :], float), old)
+    dtype = jnp.result_type(float)
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(jnp.shape(x)[len(lead) :], dtype), old)
     return bool(jax.eval_shape(functools.partial(_carried, spec, path), shapes | {"step": 0}))
 
 

@@ -342,7 +342,8 @@ def test_layers_that_the_loss_stacks_are_named():
 
 @pytest.mark.parametrize("options", [{"micro_batches": 2}, {"update_in_backward": True}])
 def test_a_long_chain_and_a_ref_under_remat(options):
-    factor = jax.new_ref(jnp.ones(()))
+    constant = {"grad": False} if jax.__version_info__ >= (0, 12, 2) else {}  # as remat asks there
+    factor = jax.new_ref(jnp.ones(()), **constant)
 
     def layers(x, stack):
         x = jax.checkpoint(lambda x: x * factor[...])(x)
