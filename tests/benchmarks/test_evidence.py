@@ -146,3 +146,12 @@ def test_sam_and_sgd_get_as_many_gradients_on_labels_of_which_40_percent_are_wro
 def test_the_spikes_benchmark_corrupts_the_steps_that_it_names():
     batches = spikes.stream(np.arange(100), 0, {1})
     assert [len(np.unique(next(batches))) == 1 for _ in range(3)] == [False, True, False]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="simulates its devices")
+def test_several_devices_end_where_one_does_and_a_plain_pmean_does_not(capsys):
+    import_from("benchmarks", "training.devices").main(["--steps", "10"])
+    *ours, by_hand = (float(row[2]) for row in rows(capsys))
+    assert len(ours) == 5
+    assert max(ours) < 1e-5 < 1e-3 < by_hand
