@@ -45,11 +45,6 @@ def read_model(config: gpt2.Config, params: hk.Params) -> nfopt.Model:
     return nfopt.read_model(gpt2.gpt2(config).apply, params, gpt2.probe(config))
 
 
-def cut(ids: np.ndarray, length: int) -> np.ndarray:
-    """Windows in which each token is predicted once."""
-    return text.windows(ids, length + 1)[::length]
-
-
 def validation_loss(config: gpt2.Config, params: hk.Params, windows: np.ndarray) -> float:
     some = windows[:: math.ceil(len(windows) / EVAL_WINDOWS)]
     return text.mean_loss(loss_of(config), jax.device_put(params), some, BATCH_SIZE)
@@ -113,7 +108,7 @@ def finetune(args: argparse.Namespace) -> None:
     length = min(args.length, config.n_positions)
     if len(ids) < (least := 10 * (length + 1)):
         raise ValueError(f"the text has {len(ids)} tokens; give {least}, or a lower --length")
-    training, held_out = (cut(part, length) for part in np.split(ids, [-len(ids) // 10]))
+    training, held_out = (text.cut(part, length) for part in np.split(ids, [-len(ids) // 10]))
 
     params = jax.tree.map(lambda x: x.astype(args.dtype), original.params)
     opt = run_length.optimizer_for(read_model(config, params), args.config, args.steps, shrink=True)

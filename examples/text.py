@@ -66,6 +66,11 @@ def windows(ids: np.ndarray, length: int) -> np.ndarray:
     return np.lib.stride_tricks.sliding_window_view(ids, length)
 
 
+def cut(ids: np.ndarray, length: int) -> np.ndarray:
+    """Windows of `length` inputs and one more, in which each id is predicted once."""
+    return windows(ids, length + 1)[::length]
+
+
 def batches(examples: np.ndarray, size: int, seed: int) -> Iterator[np.ndarray]:
     """Shuffled passes over the examples, without end."""
     rng, order = np.random.default_rng(seed), np.zeros(0, int)

@@ -82,7 +82,7 @@ def read_model(model: hk.Transformed = model) -> nfopt.Model:
 
 
 def validation_loss(params: hk.Params, ids: np.ndarray, model: hk.Transformed = model) -> float:
-    return text.mean_loss(model.apply, params, text.windows(ids, LENGTH + 1)[::LENGTH], 64)
+    return text.mean_loss(model.apply, params, text.cut(ids, LENGTH), 64)
 
 
 def parse_args() -> argparse.Namespace:

@@ -2,10 +2,14 @@
 
 import difflib
 import itertools
+import re
 import reprlib
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
+
+# JAX tells of a collective's axis in no other way than this error. The group is the axis.
+UNBOUND_AXIS = re.compile(r"(?:Found an )?unbound axis name: ([^\s.]+)")
 
 MOST_CHARACTERS = 1000  # of a message
 _MOST_FOR_VALUE = 160

@@ -50,13 +50,16 @@ class Trainer:
     """One recipe's runs, which share a compiled step."""
 
     def __init__(
-        self, args: argparse.Namespace, original: pretrained.Pretrained, name: str
+        self,
+        args: argparse.Namespace,
+        original: pretrained.Pretrained,
+        ids: list[np.ndarray],
+        name: str,
     ) -> None:
         self.recipe, self.steps, self.config = RECIPES[name], args.steps, original.config
         self.params = jax.tree.map(lambda x: x.astype(self.recipe.dtype), original.params)
-        ids = [original.encode(text.read(file)) for file in (args.train, args.valid)]
         self.length = min(finetune_lm.LENGTH, self.config.n_positions)
-        self.train, self.valid = (finetune_lm.cut(x, self.length) for x in ids)
+        self.train, self.valid = (text.cut(x, self.length) for x in ids)
         common = {"model": args.model, "data": saved.fingerprint(*ids), "steps": args.steps}
         self.saved = saved.Saved(args.results, recipe=self.recipe._asdict(), **common)
         self.step = self.make_step(self.params)
@@ -100,10 +103,11 @@ def main(argv: list[str] | None = None) -> None:
     if offline.is_installed():
         jax.config.update("jax_platforms", "cpu")
     original, most = pretrained.load(args.model), np.inf
+    ids = [original.encode(text.read(file)) for file in (args.train, args.valid)]
 
     print_header(["Recipe", "Rate", "Loss", "Without averaging", "Bytes held", "Peak"])
     for name in args.recipes:
-        trainer = Trainer(args, original, name)
+        trainer = Trainer(args, original, ids, name)
         best, loss = search(lambda x, run=trainer.run: run(x["lr"])["loss"], {"lr": FIRST_RATE})
         run, peak = trainer.run(best["lr"]), ""
         most = loss + MOST_LOSS if name == "float32" else most

@@ -1,6 +1,5 @@
 """`read_model`: what each parameter is, from one trace of the function that uses it."""
 
-import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,7 +8,7 @@ import numpy as np
 
 from nfopt.arrays import devices, shardings
 from nfopt.arrays.trees import Flat, PyTree, is_array, is_trainable
-from nfopt.errors import NfoptError, table
+from nfopt.errors import UNBOUND_AXIS, NfoptError, table
 from nfopt.jaxprs.trace import Trace
 from nfopt.jaxprs.uses import find_uses
 from nfopt.plan.roles import Verdict, judge
@@ -100,8 +99,8 @@ def _read(f: Callable[..., Any], params: PyTree, others: PyTree) -> dict[str, Ve
     while True:
         try:
             return _find_verdicts(lambda p, x: f(p, *x[0], **x[1]), params, others, axes)
-        except NameError as error:  # JAX tells of a collective's axis in no other way.
-            found = re.match(r"(?:Found an )?unbound axis name: ([^\s.]+)", str(error))
+        except NameError as error:
+            found = UNBOUND_AXIS.match(str(error))
             if found is None or (found[1], 1) in axes:
                 raise
             axes.append((found[1], 1))

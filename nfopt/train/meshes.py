@@ -12,7 +12,7 @@ from jax.sharding import Mesh, PartitionSpec
 from nfopt.arrays import shardings
 from nfopt.arrays.trees import PyTree
 from nfopt.engine.placement import Placement
-from nfopt.errors import NfoptError
+from nfopt.errors import UNBOUND_AXIS, NfoptError
 
 Average = Callable[[PyTree, PyTree], PyTree]  # from what all slices share, and a batch
 Seen = Callable[[PyTree], PyTree]
@@ -127,7 +127,7 @@ def _first_that_fits(forms: list[Callable[[], Any]]) -> Any:
 
 
 def _about_the_loss(placement: Placement, error: str) -> str | None:
-    if unbound := re.search(r"unbound axis name: ([^\s.]+)", error):
+    if unbound := UNBOUND_AXIS.search(error):
         return _about_a_collective(placement, unbound[1])
     if not placement.is_on_mesh:
         return None
